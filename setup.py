@@ -6,7 +6,6 @@ docs/install.md lists the environment variables, and docs/architecture.md says w
 
 import importlib.metadata
 import importlib.util
-import itertools
 import json
 import os
 import re
@@ -67,34 +66,12 @@ def find_torch() -> Path:
     return Path(spec.origin).parent
 
 
-def sources(pattern: str) -> dict[str, Path]:
-    """Maps the names of objects to their sources."""
-    names = sorted(path.relative_to(ROOT / "csrc") for path in (ROOT / "csrc").rglob(pattern))
-    return {f"{name}.o": SOURCES / name for name in names}
+def sources(pattern: str) -> list[Path]:
+    return sorted(path.relative_to(ROOT / "csrc") for path in (ROOT / "csrc").rglob(pattern))
 
 
-def batches(paths: list[Path]) -> dict[str, Path]:
-    """Joins CUDA sources, which spend half their time in the same system headers.
-
-    A batch has at most one source of each family. Families have their own namespaces and share only the
-    common headers, so their private names cannot meet. The common source, whose names all would see, is last.
-    """
-    families: dict[Path, list[Path]] = {}
-    for path in sorted(paths, key=lambda path: path.is_relative_to(SOURCES / "common")):
-        families.setdefault(SOURCES / path.relative_to(SOURCES).parts[0], []).append(path)
-    objects = {}
-    for number, members in enumerate(itertools.zip_longest(*families.values())):
-        text = ""
-        for family, path in zip(families, members, strict=True):
-            if path is not None:
-                code = "".join(file.read_text("utf-8") for file in sorted((BUILD / family).rglob("*.[ch]*")))
-                macros = sorted(set(re.findall(r"^#define (\w+)", code, re.M)))
-                text += f'#include "{path}"\n' + "".join(f"#undef {name}\n" for name in macros)
-        batch = BUILD / f"batch{number}.cu"
-        if not batch.exists() or batch.read_text() != text:
-            batch.write_text(text)
-        objects[f"{batch.name}.o"] = Path(batch.name)
-    return objects
+def is_for_host(path: Path) -> bool:
+    return path.name.endswith("cpu.cpp") or path.parts[0] == "io" or "host" in path.parts
 
 
 def ninja_file(nvcc: str | None) -> str:
@@ -112,13 +89,13 @@ def ninja_file(nvcc: str | None) -> str:
         "  depfile = $out.d\n  deps = gcc\n  description = c++ $in",
         f"rule link\n  command = {cxx} $in {link} -o $out\n  description = link $out",
     ]
-    objects = sources("*.cpp")
+    objects = {f"{path}.o": path for path in sources("*.cpp")}
     if nvcc:
         device = command(*map(gencode, architectures()), "-Xcompiler=" + ",".join(host))
         lines += [
             "rule nvcc",
-            f"  command = {launcher} {command(nvcc)} {shared} -DUSE_CUDA --expt-relaxed-constexpr {device}"
-            f" {os.environ.get('NVCCFLAGS', '')} -MD -MF $out.d -c $in -o $out",
+            f"  command = {launcher} {command(nvcc)} {shared} -DUSE_CUDA -x cu --expt-relaxed-constexpr"
+            f" --extended-lambda {device} {os.environ.get('NVCCFLAGS', '')} -MD -MF $out.d -c $in -o $out",
             "  depfile = $out.d\n  deps = gcc\n  description = nvcc $in",
             # An empty stand-in records the dependency even where PyTorch is a CPU build.
             f"rule stand_in\n  command = {cxx} -shared -Wl,-soname,$out -x c++ /dev/null -o $out",
@@ -126,14 +103,13 @@ def ninja_file(nvcc: str | None) -> str:
             f"rule link_cuda\n  command = {command(nvcc)} {device} $in {link} -lcublas"
             " -Xlinker=--exclude-libs,ALL,--no-as-needed,libtorch_cuda.so -o $out\n  description = link $out",
         ]
-        kernels = sources("*.cu")
-        if os.environ.get("TORCHEXT_BATCH") == "1":
-            kernels = batches(list(kernels.values()))
+        passes = sources("*pass.cpp")
+        kernels = {f"{path}.cuda.o": path for path in [*sources("*.cu"), *passes]}
         # These come first, because they take longest.
-        lines += [f"build {name}: nvcc {path}" for name, path in kernels.items()]
-        bindings = [name for name in objects if name.endswith(("/op.cpp.o", ".op.cpp.o"))]
+        lines += [f"build {name}: nvcc {SOURCES / path}" for name, path in kernels.items()]
+        bindings = [name for name, path in objects.items() if not is_for_host(path) and path not in passes]
         lines.append(f"build cuda.so: link_cuda {' '.join([*bindings, *kernels])} | libtorch_cuda.so")
-    lines += [f"build {name}: cxx {path}" for name, path in objects.items()]
+    lines += [f"build {name}: cxx {SOURCES / path}" for name, path in objects.items()]
     lines.append(f"build cpu.so: link {' '.join(objects)}")
     return "\n".join(lines) + "\n"
 

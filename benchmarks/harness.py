@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 import torchext
-from torchext._library import BUILD
+from torchext._ops.library import BUILD
 
 Work = Callable[[], object]
 

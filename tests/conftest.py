@@ -10,7 +10,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 import torch
 
 import torchext
-from torchext._library import CUDA_PROBLEM
+from torchext._ops.library import CUDA_PROBLEM
 
 NO_CUDA = CUDA_PROBLEM or (None if torch.cuda.is_available() else "there is no GPU")
 

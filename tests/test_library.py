@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import torchext
-from torchext import _library
+from torchext._ops import library as _library
 
 
 def test_each_cuda_problem_says_what_to_do(monkeypatch):

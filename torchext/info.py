@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import torchext
-from torchext._library import BUILD, CUDA_PROBLEM
+from torchext._ops.library import BUILD, CUDA_PROBLEM
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "align/matrix.h"
-#include "common/binding.h"
+#include "core/binding.h"
 
 namespace torchext::align {
 

@@ -4,7 +4,7 @@
 #include "align/matrix.h"
 #include "align/risk/risk.h"
 #include "align/vectors.h"
-#include "common/steps_cpu.h"
+#include "parallel/steps_cpu.h"
 
 namespace torchext {
 

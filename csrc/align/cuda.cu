@@ -1,7 +1,7 @@
 #include "align/matrix.h"
 #include "align/risk/risk.h"
 #include "align/wavefront.cuh"
-#include "common/steps.cuh"
+#include "parallel/steps.cuh"
 
 namespace torchext {
 namespace align {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "align/pairs.h"
-#include "common/steps.h"
+#include "parallel/steps.h"
 
 namespace torchext::align {
 

@@ -15,8 +15,8 @@
 
 #include <functional>
 
-#include "common/fault.h"
-#include "common/views.h"
+#include "core/fault.h"
+#include "core/views.h"
 
 // For loops over a strip's rows, which stay in registers only if the loop is unrolled.
 #ifdef __CUDA_ARCH__

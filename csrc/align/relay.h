@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "align/pairs.h"
-#include "common/parallel.h"
+#include "parallel/threads.h"
 
 namespace torchext::align {
 

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "align/pairs.h"
-#include "common/cuda.cuh"
+#include "core/cuda.cuh"
 
 namespace torchext::align {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/shared_states.h"
-#include "common/rows_binding.h"
+#include "parallel/rows_binding.h"
 
 namespace torchext::attention {
 

@@ -1,8 +1,8 @@
 // Which positions of B sentences are valid, and which sentence each of N hypotheses reads.
 #pragma once
 
-#include "common/fault.h"
-#include "common/rows.h"
+#include "core/fault.h"
+#include "parallel/rows.h"
 
 namespace torchext::attention {
 

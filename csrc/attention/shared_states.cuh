@@ -4,7 +4,7 @@
 #include <cuda_pipeline_primitives.h>
 
 #include "attention/shared_states.h"
-#include "common/lanes.cuh"
+#include "parallel/lanes.cuh"
 
 namespace torchext::attention {
 

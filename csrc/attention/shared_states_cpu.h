@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "attention/shared_states.h"
-#include "common/lines_cpu.h"
+#include "parallel/lines_cpu.h"
 
 namespace torchext::attention {
 

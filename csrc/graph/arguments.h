@@ -1,7 +1,7 @@
 // Checks the arguments that the graph operators share, and runs their sweeps.
 #pragma once
 
-#include "common/batch_arguments.h"
+#include "core/batch_arguments.h"
 #include "graph/sweep/sweep.h"
 
 namespace torchext::graph {

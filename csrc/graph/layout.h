@@ -5,7 +5,7 @@
 // is one graph's arcs with one pdf. Every sum then has a fixed order, and needs no atomics.
 #pragma once
 
-#include "common/views.h"
+#include "core/views.h"
 
 namespace torchext::graph {
 

@@ -13,7 +13,7 @@
 #include <string_view>
 #include <vector>
 
-#include "common/errors.h"
+#include "core/errors.h"
 #include "io/limits.h"
 
 namespace torchext::io {

@@ -1,7 +1,7 @@
 // Checks the arguments that the lattice operators share, and turns them into what kernels see.
 #pragma once
 
-#include "common/batch_arguments.h"
+#include "core/batch_arguments.h"
 #include "lattice/gather/gather.h"
 
 namespace torchext::lattice {

@@ -1,7 +1,7 @@
 // Compares a lattice's frames with the reference alignment, by Kaldi's rules.
 #pragma once
 
-#include "common/fault.h"
+#include "core/fault.h"
 #include "lattice/batch/layout.h"
 
 namespace torchext::lattice {

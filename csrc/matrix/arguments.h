@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <array>
 
-#include "common/rows_binding.h"
 #include "matrix/zeros.h"
+#include "parallel/rows_binding.h"
 
 namespace torchext::matrix {
 

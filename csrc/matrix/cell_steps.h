@@ -1,12 +1,12 @@
-// Puts the steps of cells.h on the launcher of common/steps.h. Only a cpu.cpp or cuda.cu includes this.
+// Puts the steps of cells.h on the launcher of parallel/steps.h. Only a cpu.cpp or cuda.cu includes this.
 #pragma once
 
 #include "matrix/cells.h"
 
 #ifdef __CUDACC__
-#include "common/steps.cuh"
+#include "parallel/steps.cuh"
 #else
-#include "common/steps_cpu.h"
+#include "parallel/steps_cpu.h"
 #endif
 
 namespace torchext::matrix {

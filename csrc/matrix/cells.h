@@ -3,13 +3,13 @@
 
 #include <bit>
 
-#include "common/fault.h"
-#include "common/partial_sums.h"
-#include "common/steps.h"
-#include "common/views.h"
+#include "core/fault.h"
+#include "core/views.h"
+#include "parallel/partial_sums.h"
+#include "parallel/steps.h"
 
 #ifdef __CUDACC__
-#include "common/lanes.cuh"
+#include "parallel/lanes.cuh"
 #define TORCHEXT_STEP TORCHEXT_DEVICE
 #define TORCHEXT_UNROLL _Pragma("unroll")
 #define TORCHEXT_NO_UNROLL _Pragma("unroll 1")

@@ -7,7 +7,7 @@ import torch
 from tests.attention.compare import results_of
 from tests.checks import assert_same_bits
 from torchext import attention
-from torchext._library import checked
+from torchext._ops.library import checked
 
 ones = torch.ones
 

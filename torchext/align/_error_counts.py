@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._library import native, publish
+from torchext._ops.library import native, publish
 from torchext.align._arguments import SPEECH_NAMES, Device, Lengths, Sequences, inputs_of
 from torchext.align._scores import edit_distance, pair_count
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchext._library import native
+from torchext._ops.library import native
 from torchext.align._arguments import Inputs
 
 Table = NDArray[np.int64]

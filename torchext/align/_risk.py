@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._autograd import call_backward
-from torchext._library import native, publish
-from torchext._reduction import REDUCTIONS, choice
+from torchext._ops.autograd import call_backward
+from torchext._ops.library import native, publish
+from torchext._ops.reduction import REDUCTIONS, choice
 from torchext.align._scores import WORD_ERRORS, scores
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._library import native, publish
+from torchext._ops.library import native, publish
 from torchext.align._arguments import Device, Lengths, Matrix, Sequences, costs, inputs_of
 from torchext.align._matrix import integer_matrix
 

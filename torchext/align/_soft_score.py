@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._autograd import call_backward
-from torchext._library import native, publish
-from torchext._scoring import optional_tensor
+from torchext._ops.autograd import call_backward
+from torchext._ops.library import native, publish
+from torchext._ops.scoring import optional_tensor
 
 
 @native

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torchext._reduction import choice
+from torchext._ops.reduction import choice
 from torchext.align._arguments import Device, Inputs, Lengths, Matrix, Sequences, costs, inputs_of, kind_of
 from torchext.align._paths import PathFinder, Table
 from torchext.align._scores import EDIT, GLOBAL, LOCAL, scores

@@ -3,8 +3,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._autograd import call_backward
-from torchext._library import native, publish
+from torchext._ops.autograd import call_backward
+from torchext._ops.library import native, publish
 from torchext.attention._calls import INDEXED_POSITIONS, entry, require_states, wide
 from torchext.attention._softmax import masked_softmax
 from torchext.attention._weighted_sum import weighted_sum

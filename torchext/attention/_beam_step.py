@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._library import native, publish
+from torchext._ops.library import native, publish
 from torchext.attention._calls import entry, require_states, wide
 from torchext.attention._softmax import masked_softmax
 

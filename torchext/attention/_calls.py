@@ -9,7 +9,7 @@ from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from torchext._autograd import apply
+from torchext._ops.autograd import apply
 
 #: How the public schemas end.
 POSITIONS = "Tensor? lengths=None, *, Tensor? mask=None"

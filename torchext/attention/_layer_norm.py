@@ -4,8 +4,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._autograd import call_backward
-from torchext._library import native, publish
+from torchext._ops.autograd import call_backward
+from torchext._ops.library import native, publish
 from torchext.attention._calls import entry, wide
 
 _MOMENTS = 3

@@ -3,8 +3,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._autograd import call_backward
-from torchext._library import native, publish
+from torchext._ops.autograd import call_backward
+from torchext._ops.library import native, publish
 from torchext.attention._calls import INDEXED_POSITIONS, POSITIONS, entry, require_states, wide
 from torchext.attention._softmax import masked_softmax
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
-from torchext._library import require_cuda
+from torchext._ops.library import require_cuda
 from torchext.align import word_error_rate
 
 

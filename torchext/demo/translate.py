@@ -6,7 +6,7 @@ import random
 import torch
 from tqdm import tqdm
 
-from torchext._library import CUDA_PROBLEM, require_cuda
+from torchext._ops.library import CUDA_PROBLEM, require_cuda
 from torchext.demo.translate_dates import decode_digits, encode_digits, encode_words, random_date
 from torchext.demo.translate_model import BeamSearch, Translator
 

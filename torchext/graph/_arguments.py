@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from torchext._scoring import optional_tensor, require_scores
+from torchext._ops.scoring import optional_tensor, require_scores
 from torchext.structures import Graph, GraphBatch
 from torchext.structures._graph_tables import GraphTables
 

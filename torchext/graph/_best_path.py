@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._autograd import apply
-from torchext._library import native, publish
-from torchext._scoring import call_naming_items, constant, prior_gradient, result_dtype
+from torchext._ops.autograd import apply
+from torchext._ops.library import native, publish
+from torchext._ops.scoring import call_naming_items, constant, prior_gradient, result_dtype
 from torchext.graph._arguments import SCORING_SCHEMA, Graphs, frame_inputs
 from torchext.structures import BestPath
 from torchext.structures._batch import SIZE_BIAS

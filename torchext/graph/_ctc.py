@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchext._library import native, publish
+from torchext._ops.library import native, publish
 from torchext.structures import GraphBatch
 from torchext.structures._batch import SIZE_BIAS, UNLABELLED
 from torchext.structures._graph_tables import size_tensor

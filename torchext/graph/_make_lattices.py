@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._library import LIBRARY, native, publish
-from torchext._scoring import call_naming_items, constant
+from torchext._ops.library import LIBRARY, native, publish
+from torchext._ops.scoring import call_naming_items, constant
 from torchext.graph._arguments import SCORING_SCHEMA, Graphs, frame_inputs
 from torchext.graph._prune import Pruned, Pruner
 from torchext.structures import GraphBatch, Lattice, LatticeBatch

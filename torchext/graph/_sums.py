@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from torchext._autograd import apply
-from torchext._library import publish
-from torchext._reduction import REDUCTIONS, choice
-from torchext._scoring import call_naming_items, constant
+from torchext._ops.autograd import apply
+from torchext._ops.library import publish
+from torchext._ops.reduction import REDUCTIONS, choice
+from torchext._ops.scoring import call_naming_items, constant
 from torchext.graph._arguments import SCORING_SCHEMA, Graphs, frame_inputs, tensors_of
 from torchext.graph._total import Options, Posteriors, Total, needs_gradient
 from torchext.structures import Alignment

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._autograd import call_backward
-from torchext._library import native
-from torchext._scoring import prior_gradient, result_dtype
+from torchext._ops.autograd import call_backward
+from torchext._ops.library import native
+from torchext._ops.scoring import prior_gradient, result_dtype
 
 
 class Options(NamedTuple):

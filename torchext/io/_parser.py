@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchext._library import _FOLDER
+from torchext._ops.library import _FOLDER
 from torchext.io._streams import GZIP_ERRORS, Stream, gzip_problem
 from torchext.structures import FormatError
 

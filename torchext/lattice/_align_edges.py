@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._library import native, publish
-from torchext._scoring import call_naming_items, require_scores
+from torchext._ops.library import native, publish
+from torchext._ops.scoring import call_naming_items, require_scores
 from torchext.lattice._arguments import HOLDERS, PIECE_SCORES, PIECES, SLOTS, TENSOR_COUNT
 from torchext.structures import LatticeBatch, WordLatticeBatch
 

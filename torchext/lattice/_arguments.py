@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchext._scoring import constant, optional_tensor
+from torchext._ops.scoring import constant, optional_tensor
 from torchext.structures import LatticeBatch
 from torchext.structures._batch import SIZE_BIAS, TableBatch
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._autograd import apply
-from torchext._library import native, publish
-from torchext._scoring import call_naming_items, result_dtype
+from torchext._ops.autograd import apply
+from torchext._ops.library import native, publish
+from torchext._ops.scoring import call_naming_items, result_dtype
 from torchext.lattice._arguments import (
     SCORING_SCHEMA,
     Lattices,

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._autograd import call_backward
-from torchext._library import native
-from torchext._scoring import prior_gradient
+from torchext._ops.autograd import call_backward
+from torchext._ops.library import native
+from torchext._ops.scoring import prior_gradient
 from torchext.lattice._arguments import Sizes
 
 # The order of Criterion in csrc/lattice/loss/loss.h.

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from torchext._autograd import apply
-from torchext._library import publish
-from torchext._scoring import call_naming_items
+from torchext._ops.autograd import apply
+from torchext._ops.library import publish
+from torchext._ops.scoring import call_naming_items
 from torchext.lattice._arguments import (
     SCORING_SCHEMA,
     Lattices,

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._autograd import apply
-from torchext._library import publish
-from torchext._reduction import REDUCTIONS, choice
-from torchext._scoring import call_naming_items, constant, require_scores
+from torchext._ops.autograd import apply
+from torchext._ops.library import publish
+from torchext._ops.reduction import REDUCTIONS, choice
+from torchext._ops.scoring import call_naming_items, constant, require_scores
 from torchext.lattice._arguments import (
     SCORING_SCHEMA,
     Lattices,

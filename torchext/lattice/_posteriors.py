@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._autograd import apply, call_backward, unsupported_gradient
-from torchext._library import native, publish
-from torchext._scoring import call_naming_items, prior_gradient, require_scores, result_dtype
+from torchext._ops.autograd import apply, call_backward, unsupported_gradient
+from torchext._ops.library import native, publish
+from torchext._ops.scoring import call_naming_items, prior_gradient, require_scores, result_dtype
 from torchext.lattice._arguments import (
     SCORING_SCHEMA,
     Lattices,

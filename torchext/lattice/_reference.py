@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._reduction import choice
-from torchext._scoring import constant
+from torchext._ops.reduction import choice
+from torchext._ops.scoring import constant
 from torchext.structures import Alignment
 
 UNITS = ("pdf", "phone")

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._library import native
-from torchext._scoring import result_dtype
+from torchext._ops.library import native
+from torchext._ops.scoring import result_dtype
 from torchext.lattice._arguments import Scales, Sizes
 from torchext.lattice._gradient import LOG_PARTITION, gradients, keep_for_backward, saved_like
 from torchext.lattice._reference import Reference

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._autograd import apply, call_backward
-from torchext._library import native, publish
+from torchext._ops.autograd import apply, call_backward
+from torchext._ops.library import native, publish
 from torchext.matrix._arguments import alike, listed, sides, tensor
 from torchext.matrix._triangles import BOTH, LOWER, _map_triangles, map_triangles
 

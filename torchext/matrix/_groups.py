@@ -3,8 +3,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._autograd import apply, call_backward
-from torchext._library import native, publish
+from torchext._ops.autograd import apply, call_backward
+from torchext._ops.library import native, publish
 from torchext.matrix._arguments import alike, integer, number, tensor
 
 

@@ -3,9 +3,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._autograd import apply, call_backward
-from torchext._library import native, publish
-from torchext._reduction import REDUCTIONS, choice
+from torchext._ops.autograd import apply, call_backward
+from torchext._ops.library import native, publish
+from torchext._ops.reduction import REDUCTIONS, choice
 from torchext.matrix._arguments import tensor, wide
 
 _NONE, _MEAN = REDUCTIONS.index("none"), REDUCTIONS.index("mean")

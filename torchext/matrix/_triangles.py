@@ -4,9 +4,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._autograd import apply, call_backward
-from torchext._library import native, publish
-from torchext._reduction import choice
+from torchext._ops.autograd import apply, call_backward
+from torchext._ops.library import native, publish
+from torchext._ops.reduction import choice
 from torchext.matrix._arguments import number, tensor
 
 # What an end of the map in csrc/matrix/triangles/triangles.h holds.

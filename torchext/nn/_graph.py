@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from torchext import graph
-from torchext._reduction import REDUCTIONS, choice
-from torchext._scoring import constant
+from torchext._ops.reduction import REDUCTIONS, choice
+from torchext._ops.scoring import constant
 from torchext.structures import Graph, GraphBatch
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from torchext import lattice
-from torchext._reduction import REDUCTIONS, choice
-from torchext._scoring import constant
+from torchext._ops.reduction import REDUCTIONS, choice
+from torchext._ops.scoring import constant
 from torchext.lattice._reference import UNITS, phone_ids
 from torchext.structures import Alignment, LatticeBatch
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torchext._library import checked
+from torchext._ops.library import checked
 from torchext.structures._state import check_version
 
 Self = TypeVar("Self", bound="Batch")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._library import checked
+from torchext._ops.library import checked
 from torchext.structures._arrays import Integers, Reals, id_lists, ids, log_scores
 from torchext.structures._edges import EdgeAttributes
 from torchext.structures._picture import Drawable

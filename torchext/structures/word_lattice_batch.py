@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchext._library import checked
+from torchext._ops.library import checked
 from torchext.structures._batch import Labels, TableBatch, concatenate
 from torchext.structures.hmm_set import HmmSet
 from torchext.structures.word_lattice import WordLattice

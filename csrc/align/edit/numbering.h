@@ -4,7 +4,7 @@
 #include <bit>
 #include <vector>
 
-#include "common/portable.h"
+#include "core/portable.h"
 
 namespace torchext::align {
 

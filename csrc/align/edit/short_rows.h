@@ -5,7 +5,7 @@
 #include "align/edit/edit.h"
 #include "align/edit/numbering.h"
 #include "align/vectors.h"
-#include "common/parallel.h"
+#include "parallel/threads.h"
 
 namespace torchext::align {
 

@@ -1,7 +1,7 @@
 #include "align/paths/counts.h"
 #include "align/paths/paths.h"
 #include "align/wavefront.cuh"
-#include "common/steps.cuh"
+#include "parallel/steps.cuh"
 
 namespace torchext::align {
 

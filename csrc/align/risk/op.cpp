@@ -1,7 +1,7 @@
 #include "align/risk/risk.h"
-#include "common/binding.h"
-#include "common/partial_sums.h"
-#include "common/steps.h"
+#include "core/binding.h"
+#include "parallel/partial_sums.h"
+#include "parallel/steps.h"
 
 namespace torchext::align {
 namespace {

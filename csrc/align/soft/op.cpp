@@ -2,7 +2,7 @@
 
 #include "align/arguments.h"
 #include "align/soft/soft.h"
-#include "common/partial_sums.h"
+#include "parallel/partial_sums.h"
 
 namespace torchext::align {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "common/portable.h"
+#include "core/portable.h"
 
 namespace torchext::align {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/shared_states.h"
-#include "common/exponentials.h"
+#include "math/exponentials.h"
 
 namespace torchext::attention {
 

@@ -5,9 +5,9 @@
 // maxima, ties included. Only those chunks are read again.
 #pragma once
 
-#include "common/exponentials.h"
-#include "common/online_softmax.h"
-#include "common/partial_sums.h"
+#include "math/exponentials.h"
+#include "math/online_softmax.h"
+#include "parallel/partial_sums.h"
 
 namespace torchext::attention {
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "attention/beam_step/beam_step.h"
-#include "common/lines_cpu.h"
+#include "parallel/lines_cpu.h"
 
 namespace torchext::attention {
 namespace {

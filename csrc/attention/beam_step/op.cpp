@@ -1,5 +1,5 @@
 #include "attention/beam_step/beam_step.h"
-#include "common/rows_binding.h"
+#include "parallel/rows_binding.h"
 
 namespace torchext::attention {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/beam_step/beam_step.h"
-#include "common/lanes.cuh"
+#include "parallel/lanes.cuh"
 
 namespace torchext::attention {
 

@@ -2,7 +2,7 @@
 #include <cub/device/device_radix_sort.cuh>
 
 #include "attention/groups/groups.h"
-#include "common/lanes.cuh"
+#include "parallel/lanes.cuh"
 
 namespace torchext::attention {
 namespace {

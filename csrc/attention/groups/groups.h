@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/positions.h"
-#include "common/partial_sums.h"
+#include "parallel/partial_sums.h"
 
 namespace torchext::attention {
 

@@ -1,5 +1,5 @@
 #include "attention/layer_norm/layer_norm.h"
-#include "common/rows_cpu.h"
+#include "parallel/rows_cpu.h"
 
 namespace torchext {
 

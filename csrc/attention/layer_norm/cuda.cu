@@ -1,5 +1,5 @@
 #include "attention/layer_norm/layer_norm.h"
-#include "common/rows.cuh"
+#include "parallel/rows.cuh"
 
 namespace torchext {
 

@@ -1,8 +1,8 @@
 // y = (x - mean) / sqrt(variance + eps) * weight + bias over each row, and its gradients.
 #pragma once
 
-#include "common/partial_sums.h"
-#include "common/rows.h"
+#include "parallel/partial_sums.h"
+#include "parallel/rows.h"
 
 namespace torchext::attention {
 

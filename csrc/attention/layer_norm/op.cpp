@@ -1,5 +1,5 @@
 #include "attention/layer_norm/layer_norm.h"
-#include "common/rows_binding.h"
+#include "parallel/rows_binding.h"
 
 namespace torchext::attention {
 namespace {

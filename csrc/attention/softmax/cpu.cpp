@@ -1,5 +1,5 @@
 #include "attention/softmax/softmax.h"
-#include "common/rows_cpu.h"
+#include "parallel/rows_cpu.h"
 
 namespace torchext {
 

@@ -1,5 +1,5 @@
 #include "attention/softmax/softmax.h"
-#include "common/rows.cuh"
+#include "parallel/rows.cuh"
 
 namespace torchext {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/positions.h"
-#include "common/exponentials.h"
+#include "math/exponentials.h"
 
 namespace torchext::attention {
 

@@ -1,5 +1,5 @@
 #include "attention/zero_finished/zero_finished.h"
-#include "common/lines_cpu.h"
+#include "parallel/lines_cpu.h"
 
 namespace torchext::attention {
 

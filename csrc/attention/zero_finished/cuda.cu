@@ -1,7 +1,7 @@
 #include <bit>
 
 #include "attention/zero_finished/zero_finished.h"
-#include "common/lanes.cuh"
+#include "parallel/lanes.cuh"
 
 namespace torchext::attention {
 namespace {

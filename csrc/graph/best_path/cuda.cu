@@ -1,5 +1,5 @@
-#include "common/steps.cuh"
 #include "graph/best_path/best_path.h"
+#include "parallel/steps.cuh"
 
 namespace torchext {
 

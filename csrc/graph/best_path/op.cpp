@@ -1,7 +1,7 @@
-#include "common/path_results.h"
-#include "common/steps.h"
+#include "core/path_results.h"
 #include "graph/arguments.h"
 #include "graph/best_path/best_path.h"
+#include "parallel/steps.h"
 
 namespace torchext::graph {
 namespace {

@@ -4,7 +4,7 @@
 // entries. Arcs that it lacks score -inf. A thread writes one state's part.
 #pragma once
 
-#include "common/fault.h"
+#include "core/fault.h"
 #include "graph/layout.h"
 
 namespace torchext::graph {

@@ -1,5 +1,5 @@
-#include "common/steps.cuh"
 #include "graph/ctc/ctc.h"
+#include "parallel/steps.cuh"
 
 namespace torchext {
 

@@ -1,6 +1,6 @@
-#include "common/steps.h"
 #include "graph/arguments.h"
 #include "graph/ctc/ctc.h"
+#include "parallel/steps.h"
 
 namespace torchext::graph {
 namespace {

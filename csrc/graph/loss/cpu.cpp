@@ -1,5 +1,5 @@
-#include "common/steps_cpu.h"
 #include "graph/loss/loss.h"
+#include "parallel/steps_cpu.h"
 
 namespace torchext {
 

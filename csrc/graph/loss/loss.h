@@ -1,8 +1,8 @@
 // From the sweeps' totals to each item's loss, and from the signal to the gradient.
 #pragma once
 
-#include "common/loss_reduction.h"
 #include "graph/sweep/sweep.h"
+#include "math/loss_reduction.h"
 
 namespace torchext::graph {
 

@@ -1,7 +1,7 @@
 // The log partition, the posteriors and the losses.
-#include "common/steps.h"
 #include "graph/arguments.h"
 #include "graph/loss/loss.h"
+#include "parallel/steps.h"
 
 namespace torchext::graph {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <bit>
 
-#include "common/portable.h"
+#include "core/portable.h"
 
 namespace torchext::graph::rescaled {
 

@@ -1,7 +1,7 @@
 // A thread takes one direction of one quad, through all frames.
-#include "common/steps_cpu.h"
 #include "graph/rescaled/rows.h"
 #include "graph/rescaled/steps.h"
+#include "parallel/steps_cpu.h"
 
 namespace torchext::graph::rescaled {
 namespace {

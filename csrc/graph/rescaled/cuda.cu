@@ -4,9 +4,9 @@
 
 #include <cub/util_type.cuh>
 
-#include "common/steps.cuh"
 #include "graph/rescaled/rows.h"
 #include "graph/rescaled/steps.h"
+#include "parallel/steps.cuh"
 
 namespace torchext::graph::rescaled {
 namespace {

@@ -1,9 +1,9 @@
-// Instantiates the small steps, after common/steps_cpu.h or common/steps.cuh.
+// Instantiates the small steps, after parallel/steps_cpu.h or parallel/steps.cuh.
 #pragma once
 
-#include "common/steps.h"
 #include "graph/rescaled/prepare.h"
 #include "graph/rescaled/results.h"
+#include "parallel/steps.h"
 
 namespace torchext {
 

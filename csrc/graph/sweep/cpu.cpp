@@ -1,8 +1,8 @@
 // A team is one thread.
 #include <vector>
 
-#include "common/parallel.h"
 #include "graph/sweep/sweep.h"
+#include "parallel/threads.h"
 
 namespace torchext::graph {
 namespace {

@@ -2,7 +2,7 @@
 #include <bit>
 #include <cub/util_type.cuh>
 
-#include "common/cuda.cuh"
+#include "core/cuda.cuh"
 #include "graph/sweep/small.cuh"
 #include "graph/sweep/sweep.h"
 

@@ -9,7 +9,7 @@
 #include <bit>
 #include <utility>
 
-#include "common/cuda.cuh"
+#include "core/cuda.cuh"
 #include "graph/sweep/sweep.h"
 
 namespace torchext::graph {

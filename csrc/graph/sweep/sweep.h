@@ -16,9 +16,9 @@
 //   shortcut<Semiring>(trellis, item, forward, length)      writes the rows after the first, or returns false
 #pragma once
 
-#include "common/fault.h"
-#include "common/semiring.h"
+#include "core/fault.h"
 #include "graph/layout.h"
+#include "math/semiring.h"
 
 namespace torchext::graph {
 

@@ -7,8 +7,8 @@
 // back-pointers are stored and nothing limits the states or the frames.
 #pragma once
 
-#include "common/semiring.h"
 #include "lattice/batch/layout.h"
+#include "math/semiring.h"
 
 namespace torchext::lattice {
 

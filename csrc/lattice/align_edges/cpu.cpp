@@ -1,5 +1,5 @@
-#include "common/steps_cpu.h"
 #include "lattice/align_edges/align_edges.h"
+#include "parallel/steps_cpu.h"
 
 namespace torchext {
 

@@ -1,5 +1,5 @@
-#include "common/steps.cuh"
 #include "lattice/align_edges/align_edges.h"
+#include "parallel/steps.cuh"
 
 namespace torchext {
 

@@ -1,6 +1,6 @@
-#include "common/steps.h"
 #include "lattice/align_edges/align_edges.h"
 #include "lattice/passes.h"
+#include "parallel/steps.h"
 
 namespace torchext::lattice {
 namespace {

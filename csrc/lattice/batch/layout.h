@@ -13,7 +13,7 @@
 
 #include <array>
 
-#include "common/views.h"
+#include "core/views.h"
 
 namespace torchext::lattice {
 

@@ -1,7 +1,7 @@
 // One lattice's tables in one int32 tensor, and the batch that is their concatenation.
 #pragma once
 
-#include "common/batch_arguments.h"
+#include "core/batch_arguments.h"
 #include "lattice/batch/tables.h"
 
 namespace torchext::lattice {

@@ -1,5 +1,5 @@
-#include "common/steps_cpu.h"
 #include "lattice/best_path/best_path.h"
+#include "parallel/steps_cpu.h"
 
 namespace torchext {
 

@@ -1,6 +1,6 @@
 // The operators that give or take a float64 value for each edge.
-#include "common/steps.h"
 #include "lattice/passes.h"
+#include "parallel/steps.h"
 
 namespace torchext::lattice {
 namespace {

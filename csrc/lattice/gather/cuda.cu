@@ -1,5 +1,5 @@
-#include "common/steps.cuh"
 #include "lattice/gather/gather.h"
+#include "parallel/steps.cuh"
 
 namespace torchext {
 

@@ -1,6 +1,6 @@
-#include "common/lines_cpu.h"
-#include "common/steps_cpu.h"
 #include "lattice/loss/loss.h"
+#include "parallel/lines_cpu.h"
+#include "parallel/steps_cpu.h"
 
 namespace torchext {
 

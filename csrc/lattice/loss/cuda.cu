@@ -1,5 +1,5 @@
-#include "common/steps.cuh"
 #include "lattice/loss/loss.h"
+#include "parallel/steps.cuh"
 
 namespace torchext {
 

@@ -1,8 +1,8 @@
 // What turns the sweeps' totals into each item's loss, and the last step of the edge scores' gradient.
 #pragma once
 
-#include "common/loss_reduction.h"
 #include "lattice/scatter/rows.h"
+#include "math/loss_reduction.h"
 
 namespace torchext::lattice {
 

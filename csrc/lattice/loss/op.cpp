@@ -1,7 +1,7 @@
 // The log partition and the losses, and the backward operator that they share with the best path.
-#include "common/steps.h"
 #include "lattice/loss/loss.h"
 #include "lattice/passes.h"
+#include "parallel/steps.h"
 
 namespace torchext::lattice {
 namespace {

@@ -1,8 +1,8 @@
 #include <cstring>
 
-#include "common/lines_cpu.h"
-#include "common/steps_cpu.h"
 #include "lattice/scatter/rows.h"
+#include "parallel/lines_cpu.h"
+#include "parallel/steps_cpu.h"
 
 namespace torchext {
 

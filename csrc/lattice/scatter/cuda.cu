@@ -1,7 +1,7 @@
 // A block puts a row together in shared memory and writes it once, so the whole costs little more than
 // zeroing the tensor. Patching the sparse entries into global memory costs up to a fifth more.
-#include "common/steps.cuh"
 #include "lattice/scatter/rows.h"
+#include "parallel/steps.cuh"
 
 namespace torchext {
 

@@ -5,8 +5,8 @@
 // which covers posteriors and every loss's gradient. It is 0 in the padding and in dropped frames.
 #pragma once
 
-#include "common/loss_reduction.h"
 #include "lattice/scatter/scatter.h"
+#include "math/loss_reduction.h"
 
 namespace torchext::lattice {
 

@@ -1,6 +1,6 @@
 // A thread takes a whole sweep, and its nodes in order.
-#include "common/parallel.h"
 #include "lattice/sweep/sweep.h"
+#include "parallel/threads.h"
 
 namespace torchext::lattice {
 namespace {

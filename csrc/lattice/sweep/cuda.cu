@@ -6,7 +6,7 @@
 //    recursion.
 #include <cub/util_type.cuh>
 
-#include "common/cuda.cuh"
+#include "core/cuda.cuh"
 #include "lattice/sweep/sweep.h"
 
 namespace torchext::lattice {

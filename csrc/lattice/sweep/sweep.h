@@ -2,8 +2,8 @@
 // the arc's weight extending that of the node it comes from. The tables make both directions alike.
 #pragma once
 
-#include "common/semiring.h"
 #include "lattice/batch/layout.h"
+#include "math/semiring.h"
 
 namespace torchext::lattice {
 

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "common/cuda.cuh"
+#include "core/cuda.cuh"
 #include "matrix/blocks/products.h"
 
 namespace torchext::matrix {

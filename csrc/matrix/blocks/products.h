@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "common/partial_sums.h"
+#include "parallel/partial_sums.h"
 
 namespace torchext::matrix {
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "common/lines_cpu.h"
 #include "matrix/losses/steps.h"
+#include "parallel/lines_cpu.h"
 
 namespace torchext::matrix {
 

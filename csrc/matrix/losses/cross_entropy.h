@@ -1,9 +1,9 @@
 // loss[row] = log(sum of exp(logits[row])) - logits[row, target[row]], and the row's argmax.
 #pragma once
 
-#include "common/exponentials.h"
-#include "common/online_softmax.h"
-#include "common/semiring.h"
+#include "math/exponentials.h"
+#include "math/online_softmax.h"
+#include "math/semiring.h"
 #include "matrix/cells.h"
 
 namespace torchext::matrix {

@@ -1,4 +1,4 @@
-#include "common/loss_reduction.h"
+#include "math/loss_reduction.h"
 #include "matrix/arguments.h"
 #include "matrix/losses/cross_entropy.h"
 #include "matrix/losses/sparse_likelihood.h"

@@ -5,7 +5,7 @@
 // others are added to it in fixed point, in units that suit the cell's largest weight whichever leads.
 #pragma once
 
-#include "common/semiring.h"
+#include "math/semiring.h"
 #include "matrix/atomics.h"
 
 namespace torchext::matrix {

@@ -1,7 +1,7 @@
 // The sum of many pairs of numbers in a fixed order, in two rounds of sum_groups.
 #pragma once
 
-#include "common/semiring.h"
+#include "math/semiring.h"
 #include "matrix/cells.h"
 
 namespace torchext::matrix {

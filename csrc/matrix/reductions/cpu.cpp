@@ -1,7 +1,7 @@
-#include "common/lines_cpu.h"
 #include "matrix/cell_steps.h"
 #include "matrix/reductions/diag_matmul.h"
 #include "matrix/reductions/groups.h"
+#include "parallel/lines_cpu.h"
 
 namespace torchext::matrix {
 namespace {

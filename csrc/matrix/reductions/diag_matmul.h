@@ -4,8 +4,8 @@
 // reads along whichever dimension is dense: the transposition happens in registers.
 #pragma once
 
-#include "common/partial_sums.h"
 #include "matrix/cells.h"
+#include "parallel/partial_sums.h"
 
 namespace torchext::matrix {
 

@@ -1,8 +1,0 @@
-#include "common/loss_reduction.h"
-#include "common/steps.cuh"
-
-namespace torchext {
-
-template void sum_groups(const ReduceLosses&, int64_t, Queue);
-
-}  // namespace torchext

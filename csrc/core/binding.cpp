@@ -1,0 +1,202 @@
+#include "core/binding.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <string_view>
+
+namespace torchext {
+namespace {
+
+struct KnownType {
+  int32_t code;
+  const char* name;
+};
+
+// Indexed by DType.
+const std::array<KnownType, 8>& known_types() {
+  static const std::array<KnownType, 8> types = {{{aoti_torch_dtype_float16(), "float16"},
+                                                  {aoti_torch_dtype_bfloat16(), "bfloat16"},
+                                                  {aoti_torch_dtype_float32(), "float32"},
+                                                  {aoti_torch_dtype_float64(), "float64"},
+                                                  {aoti_torch_dtype_bool(), "bool"},
+                                                  {aoti_torch_dtype_uint8(), "uint8"},
+                                                  {aoti_torch_dtype_int32(), "int32"},
+                                                  {aoti_torch_dtype_int64(), "int64"}}};
+  return types;
+}
+
+const KnownType& known_type(DType dtype) { return known_types().at(static_cast<size_t>(dtype)); }
+
+int32_t dtype_code(const Tensor& tensor) {
+  int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  return code;
+}
+
+int32_t device_type(const Tensor& tensor) {
+  int32_t type = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &type));
+  return type;
+}
+
+std::string device_text(int32_t type, int32_t index) {
+  if (type == aoti_torch_device_type_cpu()) return "cpu";
+  return type == aoti_torch_device_type_cuda() ? "cuda:" + std::to_string(index) : "another kind of device";
+}
+
+template <class Sizes>
+std::string sizes_text(const Sizes& sizes) {
+  std::string text = "[";
+  for (const int64_t size : sizes) text += (text.size() > 1 ? ", " : "") + std::to_string(size);
+  return text + "]";
+}
+
+}  // namespace
+
+DType dtype_of(const Tensor& tensor) {
+  const auto& types = known_types();
+  return static_cast<DType>(std::ranges::find(types, dtype_code(tensor), &KnownType::code) - types.begin());
+}
+
+std::string shape_text(const Tensor& tensor) { return sizes_text(tensor.sizes()); }
+
+std::string dtype_text(const Tensor& tensor) {
+  const DType dtype = dtype_of(tensor);
+  if (dtype != DType::kOther) return known_type(dtype).name;
+  const int32_t code = dtype_code(tensor);
+  if (code == aoti_torch_dtype_int8()) return "int8";
+  if (code == aoti_torch_dtype_int16()) return "int16";
+  return torch::headeronly::toString(static_cast<torch::headeronly::ScalarType>(code));
+}
+
+Strided strided(const Tensor& tensor) {
+  Strided view{.data = tensor.data_ptr(), .dtype = dtype_of(tensor), .given = true};
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  for (size_t i = 0; i < std::size(view.sizes); ++i) {
+    view.sizes[i] = i < sizes.size() ? sizes[i] : 1;
+    view.strides[i] = i < sizes.size() ? strides[i] : 0;
+  }
+  return view;
+}
+
+Call::Call(const Tensor& first, const char* name)
+    : first_name_(name), device_type_(device_type(first)), device_index_(first.get_device_index()) {
+  if (!backend::is_cuda()) return;
+  require(first.is_cuda(), name, ": expected a tensor on the same CUDA device as the other arguments, got ",
+          "one on ", device_text(device_type_, device_index_));
+  guard_.emplace(device_index_);
+  queue_ = backend::current_queue(device_index_);
+}
+
+void Call::require_device(const Tensor& tensor, const char* name) const {
+  const int32_t type = device_type(tensor);
+  const int32_t index = tensor.get_device_index();
+  if (type == device_type_ && (index == device_index_ || !backend::is_cuda())) return;
+  fail(name, ": expected device ", device_text(device_type_, device_index_), ", where ", first_name_,
+       " is, got ", device_text(type, index));
+}
+
+void Call::require_floating(const Tensor& tensor, const char* name) const {
+  require_device(tensor, name);
+  if (dtype_of(tensor) <= DType::kFloat64) return;
+  fail(name, ": expected dtype float16, bfloat16, float32 or float64, got ", dtype_text(tensor));
+}
+
+void Call::require_index(const Tensor& tensor, const char* name) const {
+  require_device(tensor, name);
+  const DType dtype = dtype_of(tensor);
+  if (dtype == DType::kInt32 || dtype == DType::kInt64) return;
+  fail(name, ": expected dtype int32 or int64, got ", dtype_text(tensor));
+}
+
+void Call::require_dtype(const Tensor& tensor, const char* name, DType dtype) const {
+  require_device(tensor, name);
+  if (dtype_of(tensor) == dtype) return;
+  fail(name, ": expected dtype ", known_type(dtype).name, ", got ", dtype_text(tensor));
+}
+
+void Call::require_rank(const Tensor& tensor, const char* name, int64_t rank, const char* layout) {
+  if (tensor.dim() != rank) fail(name, ": expected shape ", layout, ", got ", shape_text(tensor));
+}
+
+void Call::require_shape(const Tensor& tensor, const char* name, std::initializer_list<int64_t> shape) {
+  const auto sizes = tensor.sizes();
+  if (std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end())) return;
+  fail(name, ": expected shape ", sizes_text(shape), ", got ", shape_text(tensor));
+}
+
+void Call::require_flat(const Tensor& tensor, const char* name, DType dtype) const {
+  require_dtype(tensor, name, dtype);
+  require(tensor.is_contiguous(), name, ": expected a contiguous tensor, got a strided one");
+  require(tensor.numel() <= std::numeric_limits<int32_t>::max(), name,
+          ": expected fewer than 2^31 elements, got ", tensor.numel());
+}
+
+Reals Call::reals(const OptionalTensor& tensor, const char* name, int64_t rank, const char* layout) const {
+  if (!tensor) return {};
+  require_floating(*tensor, name);
+  require_rank(*tensor, name, rank, layout);
+  return {strided(*tensor)};
+}
+
+Indices Call::indices(const OptionalTensor& tensor, const char* name, int64_t rank,
+                      const char* layout) const {
+  if (!tensor) return {};
+  require_index(*tensor, name);
+  require_rank(*tensor, name, rank, layout);
+  return {strided(*tensor)};
+}
+
+Tensor Call::empty(std::span<const int64_t> shape, DType dtype) const {
+  // No allocation comes near this many elements, and below it the strides cannot overflow.
+  constexpr int64_t kMostElements = int64_t{1} << 48;
+  std::vector<int64_t> strides(shape.size());
+  int64_t stride = 1;
+  for (size_t i = shape.size(); i-- > 0;) {
+    if (shape[i] < 0 || shape[i] > kMostElements / stride) {
+      fail("cannot make a tensor of shape ", sizes_text(shape), ": the limit is 2^48 elements");
+    }
+    strides[i] = stride;
+    stride *= larger<int64_t>(shape[i], 1);
+  }
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(static_cast<int64_t>(shape.size()), shape.data(), strides.data(),
+                               known_type(dtype).code, device_type_, device_index_,
+                               &handle) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error(std::string(backend::is_cuda() ? "CUDA" : "CPU") +
+                             " out of memory: could not allocate a " + known_type(dtype).name +
+                             " tensor of shape " + sizes_text(shape));
+  }
+  return Tensor(handle);
+}
+
+void Call::fill_bytes(const Tensor& tensor, int byte) const {
+  backend::fill_bytes(tensor.data_ptr(), byte, tensor.numel() * tensor.element_size(), queue_);
+}
+
+void* Call::scratch_bytes(int64_t count) {
+  if (count == 0) return nullptr;
+  return scratch_.emplace_back(empty({count}, DType::kUInt8)).data_ptr();
+}
+
+FaultLog Call::fault_log() {
+  if (fault_ != nullptr) return {fault_};
+  if (backend::is_cuda()) {
+    const char* check = std::getenv("TORCHEXT_CHECK");
+    if (check == nullptr || std::string_view(check) != "1") return {};
+  }
+  fault_ = scratch<Fault>(1).data;
+  backend::fill_bytes(fault_, 0, sizeof(Fault), queue_);
+  return {fault_};
+}
+
+std::optional<Fault> Call::fault() const {
+  if (fault_ == nullptr) return std::nullopt;
+  Fault found;
+  backend::copy_to_host(&found, fault_, sizeof(Fault), queue_);
+  return found.kind == 0 ? std::nullopt : std::optional(found);
+}
+
+}  // namespace torchext

@@ -1,0 +1,51 @@
+// What code that is compiled for both the CPU and the GPU needs.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <limits>
+
+#ifdef __CUDACC__
+#define TORCHEXT_HD __host__ __device__ __forceinline__
+#define TORCHEXT_LAMBDA [=] __host__ __device__
+#else
+#define TORCHEXT_HD inline
+#define TORCHEXT_LAMBDA [=]
+#endif
+
+namespace torchext {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+
+// Pads pdf and phone tensors; PyTorch's cross-entropy ignores it.
+constexpr int64_t kPadding = -100;
+
+// Where kernels run: PyTorch's current stream in the CUDA library, nothing in the CPU one.
+struct Queue {
+  void* stream = nullptr;
+};
+
+template <class T>
+TORCHEXT_HD constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+TORCHEXT_HD constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+TORCHEXT_HD constexpr T clamped(T value, T low, T high) {
+  return smaller(larger(value, low), high);
+}
+
+TORCHEXT_HD constexpr int64_t divide_up(int64_t count, int64_t step) { return (count + step - 1) / step; }
+
+// True for 0 <= index < size, in one comparison.
+TORCHEXT_HD constexpr bool in_range(int64_t index, int64_t size) {
+  return static_cast<uint64_t>(index) < static_cast<uint64_t>(size);
+}
+
+}  // namespace torchext

@@ -1,0 +1,1 @@
+"""The way from Python to a native operator."""

@@ -1,0 +1,136 @@
+"""Loads the native libraries, and gives their private operators what they need in Python."""
+
+import functools
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+_OLDEST_TORCH = (2, 10)
+_REINSTALL = "reinstall torchext from its source (`pip install --force-reinstall --no-deps .`)"
+_BAD_INPUT = "invalid argument: "  # from csrc/core/binding.h
+
+
+def _find_folder(package: Path) -> Path:
+    """Falls back on what `pip install .` built, because Python started in a checkout imports the checkout."""
+    built = package.parent / "build" / "native"
+    return (
+        built if not (package / "_native").exists() and (built / "cpu.so").exists() else package / "_native"
+    )
+
+
+_FOLDER = _find_folder(Path(__file__).parents[1])
+
+
+def _load_cpu() -> dict[str, Any]:
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST_TORCH:
+        raise ImportError(f"torchext needs PyTorch 2.10 or later, and this is PyTorch {torch.__version__}.")
+    if not (_FOLDER / "cpu.so").exists():
+        raise ImportError(
+            f"torchext's native library is not in {_FOLDER}. In a checkout, run `make build` or "
+            "`pip install -e .`; to use an installed copy, start Python in another folder."
+        )
+    try:
+        torch.ops.load_library(str(_FOLDER / "cpu.so"))
+    except OSError as error:
+        raise ImportError(
+            f"torchext's native library did not load ({error.__cause__ or error}). A wheel from a newer "
+            f"system can cause this. To mend it, {_REINSTALL}."
+        ) from None
+    record: dict[str, Any] = json.loads((_FOLDER / "build.json").read_text())
+    return record
+
+
+def _load_cuda(built_for: str | None) -> str | None:
+    """Loads the CUDA library, or says why that is impossible and what would help."""
+    if built_for is None:
+        return (
+            "torchext was built without its CUDA library, because nvcc was not found or TORCHEXT_CUDA=0 was "
+            f"set. Install the CUDA toolkit, put nvcc on PATH or set CUDA_HOME, and {_REINSTALL}."
+        )
+    major = built_for.split(".")[0]
+    if torch.version.cuda is None:
+        return f"PyTorch {torch.__version__} has no CUDA support. Install a PyTorch built for CUDA {major}."
+    if torch.version.cuda.split(".")[0] != major:
+        return (
+            f"torchext was built with CUDA {built_for} and PyTorch with CUDA {torch.version.cuda}. Install a "
+            f"PyTorch built for CUDA {major}, or with nvcc {torch.version.cuda} on PATH {_REINSTALL}."
+        )
+    try:
+        torch.ops.load_library(str(_FOLDER / "cuda.so"))
+    except OSError as error:
+        return f"torchext's CUDA library did not load ({error.__cause__ or error}). To mend it, {_REINSTALL}."
+    return None
+
+
+BUILD = _load_cpu()
+#: Why CUDA tensors cannot be used, or None if the CUDA library is loaded.
+CUDA_PROBLEM = _load_cuda(BUILD["cuda"])
+LIBRARY = torch.library.Library("torchext", "FRAGMENT")
+
+
+def require_cuda() -> None:
+    """Raises a RuntimeError that says what is missing, unless the operators can run on a GPU."""
+    if CUDA_PROBLEM is not None:
+        raise RuntimeError(CUDA_PROBLEM)
+    if not torch.cuda.is_available():
+        raise RuntimeError("PyTorch sees no GPU. Check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES.")
+
+
+def _refuse_cuda(*args: object, **kwargs: object) -> NoReturn:
+    raise RuntimeError(CUDA_PROBLEM)
+
+
+def checked(name: str) -> Callable[..., Any]:
+    """A native operator, made to raise ValueError for bad input under every PyTorch version."""
+    operator = getattr(torch.ops.torchext, name).default
+
+    def call(*args: Any) -> Any:
+        try:
+            return operator(*args)
+        except (RuntimeError, ValueError) as error:
+            if str(error).startswith("CUDA out of memory"):
+                raise torch.OutOfMemoryError(str(error)) from None
+            if not str(error).startswith(_BAD_INPUT):
+                raise
+            raise ValueError(str(error).removeprefix(_BAD_INPUT)) from None
+
+    return call
+
+
+def _tensors(value: object) -> list[torch.Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for entry in value for tensor in _tensors(entry)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def native(fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates the fake kernel of the native operator of the same name, and returns that operator."""
+    name = fake.__name__
+
+    @functools.wraps(fake)
+    def abstract(*args: Any) -> Any:
+        # One meta tensor among real ones is enough to get here, and real results would be uninitialised.
+        results = fake(*args)
+        given = _tensors(args)
+        if any(tensor.is_meta for tensor in given):
+            for tensor in (given[0], *_tensors(results)):
+                if not tensor.is_meta:
+                    raise ValueError(
+                        f"expected tensors on one device, got some on meta and some on {tensor.device}"
+                    )
+        return results
+
+    torch.library.register_fake(f"torchext::{name}", abstract, lib=LIBRARY)
+    if CUDA_PROBLEM is not None:
+        LIBRARY.impl(name, _refuse_cuda, "CUDA")
+    return checked(name)
+
+
+def publish(schema: str, function: Callable[..., Any]) -> None:
+    """Defines a public operator, `torch.ops.torchext.<name>`, as a wrapper over a Python function."""
+    LIBRARY.define(schema)
+    LIBRARY.impl(schema[: schema.index("(")], function, "CompositeImplicitAutograd")
