@@ -10,7 +10,7 @@ from tests.align.samples import expected_score, padded, related_pairs
 from tests.checks import assert_near
 from tests.reference import align as reference
 from torchext import align
-from torchext.nn.mwer import MWERLoss
+from torchext.nn import MWERLoss
 
 
 def assert_soft_scores(expected_of, shapes, dtype, tolerance, device, spread=1.0, **options):

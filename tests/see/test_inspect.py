@@ -15,7 +15,7 @@ import torch
 
 from torchext import cli
 from torchext import io as files
-from torchext._inspect.kinds import Kind
+from torchext.cli.inspect.kinds import Kind
 
 # Of 4, 0 and 2 frames.
 LATTICES = "a \n0 1 5 1,2,1_1_2\n0 1 6 2,1,3_3_2\n1 0,0,4\n\nnothing \n\nb \n0 1 7 0,0,1_2\n1\n\n"

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Iterator
 
 from torchext import io
-from torchext._inspect.files import Found, require
-from torchext._inspect.kinds import Kind
-from torchext._inspect.options import add_reading_options, chosen_kind, count
-from torchext._inspect.report import Tally
 from torchext._text import printable
+from torchext.cli.inspect.files import Found, require
+from torchext.cli.inspect.kinds import Kind
+from torchext.cli.inspect.options import add_reading_options, chosen_kind
+from torchext.cli.inspect.report import Tally
+from torchext.cli.options import count
 from torchext.plot._draw import MOST_EDGES, draw
 from torchext.plot._graphviz import format_of
 from torchext.structures import Graph, Lattice, WordLattice
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_limit,
         default=MOST_EDGES,
         metavar="N",
-        help=f"the most lines to draw, or 'all' (default {MOST_EDGES})",
+        help="the most lines to draw, or 'all'",
     )
     add("--min-posterior", type=float, default=0.0, metavar="P", help="leave out less likely edges")
     add("--acoustic-scale", type=float, metavar="X", help="default: 0.1, or for SLF acscale / lmscale")
@@ -43,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--word-penalty", type=float, metavar="X", help="default: 0, or for SLF wdpenalty / lmscale")
     add("--words-on", choices=["end", "start"], default="end", help="the SLF node that has a link's word")
     add_reading_options(parser, [Kind.LATTICES, Kind.GRAPHS, Kind.FST, Kind.SLF])
+    parser.set_defaults(output_encoding="utf-8")  # as DOT is
 
 
 def _entries(found: Found, arguments: argparse.Namespace) -> Iterator[tuple[str, Item]]:
@@ -79,12 +81,8 @@ def run(arguments: argparse.Namespace) -> None:
     key, item = _choose(arguments)
     names = ("max_edges", "min_posterior", "acoustic_scale", "graph_scale", "word_penalty")
     picture = draw(item, arguments.words, title=key, **{name: getattr(arguments, name) for name in names})
-    if not printing:
-        picture.save(arguments.output)
-    elif hasattr(sys.stdout, "buffer"):
-        # DOT is UTF-8 under any locale.
-        sys.stdout.flush()
-        sys.stdout.buffer.write(picture.dot.encode())
-    else:
+    if printing:
         sys.stdout.write(picture.dot)
+    else:
+        picture.save(arguments.output)
     print(f"{printable(key)}: drew {picture._summary}", file=sys.stderr)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 
 from torchext import io
-from torchext._inspect.files import Found
-from torchext._inspect.kinds import Kind
-from torchext._inspect.report import Spread, Summary, Tally
+from torchext.cli.inspect.files import Found
+from torchext.cli.inspect.kinds import Kind
+from torchext.cli.inspect.report import Spread, Summary, Tally
 from torchext.io._hmms import _read_state_list, _read_transprob
 from torchext.io._htk_text import rows
 from torchext.io._lines import lines, shown, where

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from torchext import io
-from torchext._inspect.files import Found, require
-from torchext._inspect.kinds import Kind
+from torchext.cli.inspect.files import Found, require
+from torchext.cli.inspect.kinds import Kind
 from torchext.io import FormatError, TransitionModel
 from torchext.io._htk_text import origins, rows, stem
 from torchext.io._lines import shown, where

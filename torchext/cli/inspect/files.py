@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchext._inspect.kinds import HEAD_BYTES, TABLES, Content, Kind, Unknown, classify, classify_object
+from torchext.cli.inspect.kinds import HEAD_BYTES, TABLES, Content, Kind, Unknown, classify, classify_object
 from torchext.io._htk_text import stem
 from torchext.io._sources import Table, tables
 from torchext.io._streams import GZIP_ERRORS, File, FileObject, Origin, Readable, Stream, gzip_problem

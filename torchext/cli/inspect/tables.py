@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from torchext import io
-from torchext._inspect.files import Found
-from torchext._inspect.kinds import Kind
-from torchext._inspect.references import Model, References, mlf_lengths, unknown_id
-from torchext._inspect.report import Problems, Summary, Tally
 from torchext._text import counted
+from torchext.cli.inspect.files import Found
+from torchext.cli.inspect.kinds import Kind
+from torchext.cli.inspect.references import Model, References, mlf_lengths, unknown_id
+from torchext.cli.inspect.report import Problems, Summary, Tally
 from torchext.io import TransitionModel
 from torchext.lattice import mmi_loss
 from torchext.structures import Alignment, Graph, HmmSet, Lattice, LatticeBatch, WordLattice, WordLatticeBatch

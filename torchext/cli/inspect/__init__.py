@@ -9,13 +9,14 @@ from itertools import groupby
 
 import torch
 
-from torchext._inspect.files import Found, explain, find, require
-from torchext._inspect.kinds import Kind
-from torchext._inspect.models import SUMMARIES
-from torchext._inspect.options import add_reading_options, chosen_kind, count
-from torchext._inspect.references import References, read_model
-from torchext._inspect.report import Problems, Summary
-from torchext._inspect.tables import MISFIT, Settings, Survey
+from torchext.cli.inspect.files import Found, explain, find, require
+from torchext.cli.inspect.kinds import Kind
+from torchext.cli.inspect.models import SUMMARIES
+from torchext.cli.inspect.options import add_reading_options, chosen_kind
+from torchext.cli.inspect.references import References, read_model
+from torchext.cli.inspect.report import Problems, Summary
+from torchext.cli.inspect.tables import MISFIT, Settings, Survey
+from torchext.cli.options import count
 from torchext.io import TransitionModel
 
 _UNREADABLE = "cannot be read"
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=count,
         default=1,
         metavar="N",
-        help="rows of a matrix to one frame of the alignments (default 1)",
+        help="rows of a matrix to one frame of the alignments",
     )
     add("--list", action="store_true", help="first print a line for each key")
     add_reading_options(parser, Kind)

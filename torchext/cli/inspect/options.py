@@ -4,13 +4,7 @@ import argparse
 import math
 from collections.abc import Iterable
 
-from torchext._inspect.kinds import Kind
-
-
-def count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
-    return int(text)
+from torchext.cli.inspect.kinds import Kind
 
 
 def seconds(text: str) -> float:
@@ -24,9 +18,7 @@ def add_reading_options(parser: argparse.ArgumentParser, kinds: Iterable[Kind]) 
     parser.add_argument(
         "--kind", choices=names, metavar="KIND", help=f"read FILE as one of: {', '.join(names)}"
     )
-    parser.add_argument(
-        "--frame-shift", type=seconds, default=0.01, metavar="SECONDS", help="of HTK's times (default 0.01)"
-    )
+    parser.add_argument("--frame-shift", type=seconds, default=0.01, metavar="SECONDS", help="of HTK's times")
     parser.add_argument("--allow-commands", action="store_true", help="run the commands that sources name")
 
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from tests.align.samples import related_pairs
-from torchext import FormatError, align, cli, wer
+from torchext import FormatError, align, cli
+from torchext.cli import wer
 
 REFERENCE = "u1 the café is open\nu2 good day\nu3 yes\n"
 HYPOTHESIS = "u2 good day\nu1 a café open now\nu3\n"

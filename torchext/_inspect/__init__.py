@@ -1,1 +1,0 @@
-"""The `inspect` and `draw` commands, which take any file that `torchext.io` reads."""
