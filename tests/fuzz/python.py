@@ -17,7 +17,7 @@ import atheris
 from tests.fuzz.seeds import BESIDE
 from tests.io.htk_files import STATES, TRANSPROB, TYING, file
 from tests.io.htk_files import hmms as read_hmms
-from torchext import FormatError, io, wer
+from torchext import FormatError, io
 from torchext.align import SubstitutionMatrix
 from torchext.io._streams import FileObject
 
@@ -57,7 +57,9 @@ def hmms(data):
 def lines(data):
     attempt(
         lambda: io.read_lexicon(file(data)),
-        lambda: wer._read(file(data)),
+        lambda: list(io.read_text(file(data))),
+        lambda: list(io.read_text(file(data), encoding="utf-8")),
+        lambda: io.read_symbols(file(data)),
         lambda: SubstitutionMatrix._parse(FileObject(file(data))),
     )
 
@@ -86,7 +88,7 @@ def instrument(*prefixes):
 
 
 def main():
-    instrument("torchext.io", "torchext.wer", "torchext.align._matrix", "torchext.structures.hmm_set")
+    instrument("torchext.io", "torchext.align._matrix", "torchext.structures.hmm_set")
     known = {target.__name__: target for target in (mlf, hmms, lines, sources)}
     targets = [known[name] for name in os.environ["TORCHEXT_FUZZ_TARGET"].split("+")]
 

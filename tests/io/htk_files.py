@@ -83,7 +83,7 @@ SAVED = {
     "crlf twice": lambda text: text.replace("\n", "\r\r\n").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "latin-1": lambda text: text.encode("latin-1"),
+    "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "tabs": lambda text: text.replace(" ", "\t").encode(),
     "spaces": lambda text: text.replace(" ", "   ").replace("\n", " \n ").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),

@@ -3,7 +3,7 @@
 from tests.io import files, htk_files, test_graphs
 from tests.io.files import AWKWARD, archive
 from tests.io.htk_files import MMF, STATES, TRANSPROB, TYING, file, hmm_content, lattice_content
-from torchext import io, wer
+from torchext import io
 from torchext.align import SubstitutionMatrix
 
 HMMS = htk_files.hmms()
@@ -56,7 +56,8 @@ LINES = {
     "transprob": (TRANSPROB, lambda path: hmm_content(io.read_cntk_hmms(file(TYING), path, file(STATES)))),
     # In UTF-8, the second byte of à is Latin-1's no-break space.
     "lexicon": ("café k a f é\nvoilà v w à\n", io.read_lexicon),
-    "transcripts": ("clé the café voilà\nb\nc one\xa0word\n", wer._read),
+    "transcripts": ("clé the café voilà\nb\nc one\xa0word\n", lambda path: dict(io.read_text(path))),
+    "symbols": ("<eps> 0\ncafé 2\nb 1\n", io.read_symbols),
     "substitution": ("# naïve\n A é\nA 4 -1\né -2 9\n", substitution),
 }
 READERS = KALDI | LINES

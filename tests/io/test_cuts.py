@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import zlib
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tests.io.test_bad_input import BINARY, TEXT
 from torchext import FormatError
 from torchext.io import read_alignments, read_graphs, read_lattices, read_matrices, read_mlf, read_slf
 
+CUT = "the gzip stream is (damaged or )?cut off"
 CONTENT = {
     read_lattices: files.edges,
     read_graphs: test_graphs.content,
@@ -83,7 +85,7 @@ def test_gzip_cut_at_every_byte(kind):
     for cut in range(1, len(packed)):
         found, error = until_error(read, packed[:cut])
         assert found == whole[: sum(end <= unzipped(packed[:cut]) for end in ends)], cut
-        assert error is None if cut == len(first) else "the gzip stream is cut off" in error, cut
+        assert error is None if cut == len(first) else re.search(CUT, error), cut
 
 
 @pytest.mark.parametrize(
@@ -97,7 +99,7 @@ def test_gzipped_htk_files_cut_at_every_byte(text, read):
     for cut in range(1, len(packed)):
         found, error = until_error(read, packed[:cut], repr)
         assert len(found) == unzipped(packed[:cut]) // len(text.encode()), cut
-        assert error is None if cut == len(first) else "the gzip stream is cut off" in error, cut
+        assert error is None if cut == len(first) else re.search(CUT, error), cut
 
 
 @pytest.mark.parametrize("kind", READERS)
@@ -106,7 +108,7 @@ def test_every_reader_notices_a_cut_gzip_stream(kind, tmp_path):
     packed = gzip.compress(text.encode())
     for cut in (1, 2, 10, len(packed) // 2, len(packed) - 8, len(packed) - 1):
         (tmp_path / "file").write_bytes(packed[:cut])
-        with pytest.raises(FormatError, match="the gzip stream is cut off"):
+        with pytest.raises(FormatError, match=CUT):
             read(tmp_path / "file")
 
 

@@ -150,7 +150,6 @@ HABITS = {
     "trimmed": lambda data: data.replace(b" \n", b"\n"),
     "blank lines": lambda data: b"\n \n" + data.replace(b"\nb", b"\n\n\t\nb") + b"\n\n",
     "no final newline": lambda data: data.rstrip(),
-    "latin-1": lambda data: data.decode().encode("latin-1"),
 }
 
 

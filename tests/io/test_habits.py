@@ -12,7 +12,6 @@ import torch
 
 from tests.io.htk_files import SAVED
 from tests.io.readers import KALDI, READERS
-from torchext import cli
 from torchext.io import read_matrices, write_matrices
 
 
@@ -34,7 +33,7 @@ def read(kind, folder, content=None):
 
 
 def read_all(folder):
-    return [read(kind, folder, saved(kind, habit)) for kind in READERS for habit in ("crlf", "latin-1")]
+    return [read(kind, folder, saved(kind, habit)) for kind in READERS for habit in ("crlf", "bom")]
 
 
 @pytest.mark.parametrize("kind", READERS)
@@ -42,7 +41,7 @@ def test_every_reader(kind, tmp_path):
     clean = read(kind, tmp_path)
     assert clean and "Ã" not in repr(clean)
     for habit in [*SAVED, "everything"]:
-        if habit != "utf-16" or kind not in KALDI:
+        if not habit.startswith("utf-16") or kind not in KALDI:
             assert read(kind, tmp_path, saved(kind, habit)) == clean, habit
 
 
@@ -60,14 +59,6 @@ def test_spaces_in_specifiers_and_scripts(tmp_path):
     for name in names:
         found = [(key, item.tolist()) for key, item in read_matrices(name.format(folder))]
         assert found == [("é", [[1, 0], [0, 1]])], name
-
-
-def test_wer_matches_words_across_encodings(tmp_path, capsys):
-    (tmp_path / "my ref").write_bytes("clé café thé\r\n".encode("latin-1"))
-    (tmp_path / "my hyp").write_bytes("clé\tcafé thè".encode("utf-8-sig"))
-    assert cli.main(["wer", f"{tmp_path}/my ref", f"{tmp_path}/my hyp", "--alignments"]) == 0
-    out = capsys.readouterr().out
-    assert out.startswith("clé\nREF: café thé\nHYP: café thè\n") and "[ 1 / 2, 0 ins, 0 del, 1 sub ]" in out
 
 
 def test_locale_with_a_decimal_comma(tmp_path, monkeypatch):
@@ -89,20 +80,18 @@ def test_locale_with_a_decimal_comma(tmp_path, monkeypatch):
 
 UNDER_ASCII = """
 import pathlib, sys
-from tests.io.test_habits import cli, read_all
+from tests.io.test_habits import read_all
 assert sys.getfilesystemencoding() == sys.stdout.encoding == "ascii"
 folder = pathlib.Path(sys.argv[1])
 print(ascii(read_all(folder)))
-sys.exit(cli.main(["wer", str(folder / "text"), str(folder / "text"), "--alignments"]))
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere file names are UTF-8 under any locale")
 def test_ascii_locale(tmp_path):
     (folder := tmp_path / os.fsdecode("données".encode())).mkdir()
-    (folder / "text").write_bytes("clé café\n".encode())
     plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": ""}
     command, root = [sys.executable, "-c", UNDER_ASCII, folder], Path(__file__).parents[2]
     done = subprocess.run(command, cwd=root, env=os.environ | plain, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith(f"{read_all(folder)!a}\ncl\\xe9\nREF: caf\\xe9\n")
+    assert done.stdout == f"{read_all(folder)!a}\n"

@@ -37,7 +37,7 @@ def test_saved_differently(kind):
     clean = read(file(text))
     for name, save in SAVED.items():
         assert read(file(save(text))) == read(Trickle(save(text))) == clean, name
-    with pytest.raises(FormatError, match="UTF-16 text is damaged"):
+    with pytest.raises(FormatError, match="text is not UTF-16"):
         read(file(text.encode("utf-16")[:-1]))
 
 

@@ -6,6 +6,7 @@ from torchext.io._mlf import read_mlf, read_mlf_lattices
 from torchext.io._model import TransitionModel, read_transition_model
 from torchext.io._readers import read_alignments, read_graph, read_graphs, read_lattices, read_matrices
 from torchext.io._slf import read_slf
+from torchext.io._words import read_symbols, read_text
 from torchext.io._writers import write_lattices, write_matrices
 from torchext.structures import FormatError
 
@@ -23,6 +24,8 @@ __all__ = [
     "read_mlf",
     "read_mlf_lattices",
     "read_slf",
+    "read_symbols",
+    "read_text",
     "read_transition_model",
     "write_lattices",
     "write_matrices",

@@ -4,8 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from torchext.io._lines import lines, words
-from torchext.io._parser import decode
+from torchext.io._lines import decode, lines, words
 from torchext.io._sources import Source, tables
 from torchext.io._streams import Origin
 from torchext.structures.word_lattice import NULL_WORD
@@ -50,7 +49,7 @@ def unescape(text: bytes) -> str:
 def strings(line: bytes) -> list[str]:
     """The strings of a line, without their quotes and escapes."""
     if _SPECIAL.search(line) is None:
-        return line.decode().split() if line.isascii() else words(line)
+        return words(line)
     return [unescape(plain or quoted[1:-1]) for quoted, plain in _STRING.findall(line)]
 
 

@@ -1,21 +1,45 @@
-"""The lines of a text file, however it was saved, with limits that hold before memory is spent."""
+"""The one reader of text: a file's lines, however it was saved, with limits that hold before memory is spent.
+
+Without an `encoding`, words are bytes, as in Kaldi: what is not UTF-8 passes through as lone surrogates. With
+one, the file must be valid in it. A byte order mark overrides both.
+"""
 
 import codecs
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
 
-from torchext.io._parser import decode
+import webencodings
+
 from torchext.io._streams import GZIP_ERRORS, Origin, Stream, gzip_problem
 from torchext.structures import FormatError
 
 _READ_BYTES = 1 << 18
 _MOST_LINE_BYTES = 1 << 20
+# Plain text may hold a whole book on one line.
+_MOST_TEXT_LINE_BYTES = 1 << 24
 _MOST_BLANK_BYTES = 1 << 20
 
 
 class BrokenStream(FormatError):
     """A gzip stream that is cut off or damaged. The lines before the fault were whole."""
+
+
+class Undecodable(FormatError):
+    """A line that is not valid in the file's encoding."""
+
+
+def decode(text: bytes) -> str:
+    """A key or a word, from which `encode` gives the same bytes back."""
+    return text.decode("utf-8", "surrogateescape")
+
+
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def words(line: bytes) -> list[str]:
+    """Splits at ASCII white space alone, as Kaldi does."""
+    return [word.decode("utf-8", "surrogateescape") for word in line.split()]
 
 
 def where(name: str, line: int, key: str | None = None) -> str:
@@ -27,26 +51,34 @@ def shown(text: str) -> str:
     return repr(text if len(text) <= 64 else text[:64] + "...")
 
 
-def _pieces(stream: Stream) -> Iterator[bytes]:
-    """The stream's bytes, with UTF-16 turned into UTF-8."""
-    rest = iter(partial(stream.read, _READ_BYTES), b"")
-    head = next(rest, b"")
-    if len(head) == 1:
-        head += next(rest, b"")
-    pieces = chain([head], rest)
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return (text.encode() for text in codecs.iterdecode(pieces, "utf-16"))
-    return pieces
+def _codec(encoding: str) -> webencodings.Encoding:
+    try:
+        # Unlike `lookup`, this also refuses codecs such as base64, which give no text.
+        "".encode(encoding)
+    except LookupError:
+        raise ValueError(f"encoding: expected a name such as utf-8 or cp1252, got {encoding!r}") from None
+    return webencodings.Encoding(encoding, codecs.lookup(encoding))
 
 
-def _raw_blocks(origin: Origin) -> Iterator[bytes]:
+def _pieces(stream: Stream, encoding: str | None) -> Iterator[bytes]:
+    """The stream's text in UTF-8, up to any fault in it."""
+    raw = iter(partial(stream.read, _READ_BYTES), b"")
+    errors = "surrogateescape" if encoding is None else "strict"
+    try:
+        yield from map(encode, webencodings.iter_decode(raw, _codec(encoding or "utf-8"), errors)[0])
+    except UnicodeDecodeError as error:
+        yield encode(error.object[: error.start].decode(error.encoding, "replace"))
+        raise
+
+
+def _raw_blocks(origin: Origin, encoding: str | None, longest: int) -> Iterator[bytes]:
     """Pieces of a file that end with a line, unless that is too long."""
     with origin.open() as stream:
         rest = bytearray()
-        for piece in _pieces(stream):
+        for piece in _pieces(stream, encoding):
             # A CR at the very end may be the start of a CRLF.
             end = max(piece.rfind(b"\n"), piece.rstrip(b"\r").rfind(b"\r")) + 1
-            if end or len(rest) > _MOST_LINE_BYTES:
+            if end or len(rest) > longest:
                 yield bytes(rest) + piece[:end]
                 rest.clear()
             rest += piece[end:]
@@ -54,11 +86,13 @@ def _raw_blocks(origin: Origin) -> Iterator[bytes]:
             yield bytes(rest)
 
 
-def blocks(origin: Origin) -> Iterator[tuple[int, bytes]]:
-    """Yields runs of whole lines, each ending in a plain LF, with the number of the first."""
+def blocks(
+    origin: Origin, encoding: str | None = None, longest: int = _MOST_LINE_BYTES
+) -> Iterator[tuple[int, bytes]]:
+    """Yields runs of whole lines in UTF-8, each ending in a plain LF, with the number of the first."""
     line, blank = 1, 0
     try:
-        for block in _raw_blocks(origin):
+        for block in _raw_blocks(origin, encoding, longest):
             blank = blank + len(block) if block.isspace() else 0
             if b"\r" in block:
                 # Converting a file to CRLF twice leaves CR CR LF.
@@ -70,25 +104,29 @@ def blocks(origin: Origin) -> Iterator[tuple[int, bytes]]:
                 block += b"\n"
             problem = None
             if (zero := block.find(b"\0")) >= 0:
-                problem = "expected text, but the file holds binary data"
+                problem = "expected text, but the file holds binary data, or UTF-16 without a byte order mark"
                 block = block[: block.rfind(b"\n", 0, zero) + 1]
-            elif block.find(b"\n") > _MOST_LINE_BYTES:
-                problem, block = f"a line of more than {_MOST_LINE_BYTES} bytes", b""
+            elif block.find(b"\n") > longest:
+                problem, block = f"a line of more than {longest} bytes", b""
             elif blank > _MOST_BLANK_BYTES:
                 problem, block = f"more than {_MOST_BLANK_BYTES} bytes of white space in a row", b""
             yield line, block
             line += block.count(b"\n")
             if problem is not None:
                 raise FormatError(f"{where(origin.name, line)}: {problem}")
-    except UnicodeDecodeError as error:
-        raise FormatError(f"{origin.name}: the UTF-16 text is damaged ({error.reason})") from None
+    except UnicodeError as error:
+        name = getattr(error, "encoding", "charmap")
+        # Python calls every codec of one byte a letter "charmap".
+        name = str(encoding if name == "charmap" else name).upper()
+        reason = getattr(error, "reason", error)
+        raise Undecodable(f"{where(origin.name, line)}: the text is not {name} ({reason})") from None
     except GZIP_ERRORS as error:
         raise BrokenStream(f"{where(origin.name, line)}: {gzip_problem(error)}") from None
 
 
-def lines(origin: Origin) -> Iterator[tuple[int, bytes]]:
+def lines(origin: Origin, encoding: str | None = None) -> Iterator[tuple[int, bytes]]:
     """Yields the number and the bytes of each line that is not blank."""
-    for first, block in blocks(origin):
+    for first, block in blocks(origin, encoding):
         if block.isspace():
             continue
         for number, line in enumerate(block.split(b"\n"), first):
@@ -96,6 +134,7 @@ def lines(origin: Origin) -> Iterator[tuple[int, bytes]]:
                 yield number, line
 
 
-def words(line: bytes) -> list[str]:
-    """Splits at ASCII white space alone, as Kaldi does. Each word is UTF-8 or, failing that, Latin-1."""
-    return [decode(word) for word in line.split()]
+def text_lines(origin: Origin, encoding: str | None = None) -> Iterator[tuple[int, str]]:
+    """Yields the number and the text of every line, blank ones too, without its ending."""
+    for first, block in blocks(origin, encoding, _MOST_TEXT_LINE_BYTES):
+        yield from enumerate(decode(block).split("\n")[:-1], first)

@@ -8,8 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from torchext.io._htk_text import QUOTED, base_name, unescape
-from torchext.io._lines import blocks, shown, where
-from torchext.io._parser import decode
+from torchext.io._lines import blocks, decode, shown, where
 from torchext.io._streams import Origin
 from torchext.structures import FormatError
 from torchext.structures.hmm_set import MOST_STATES

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from torchext._ops.library import _FOLDER
+from torchext.io._lines import decode
 from torchext.io._streams import GZIP_ERRORS, Stream, gzip_problem
 from torchext.structures import FormatError
 
@@ -56,14 +57,6 @@ def _function(name: str, result: Any = ctypes.c_int, arguments: tuple[Any, ...] 
 _open = _function("open", c_void_p, (c_void_p, _Pull))
 _close = _function("close", None, (c_void_p,))
 _take = _function("take", None, (c_void_p, c_void_p))
-
-
-def decode(text: bytes) -> str:
-    """UTF-8 or, failing that, Latin-1."""
-    try:
-        return text.decode()
-    except UnicodeDecodeError:
-        return text.decode("latin-1")
 
 
 class _Feeder:

@@ -12,31 +12,34 @@ from typing import Any, BinaryIO, Protocol
 
 #: What reading a damaged or cut-off gzip stream raises.
 GZIP_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error)
-_GZIP_MAGIC = b"\x1f\x8b"
+# The first byte of gzip's magic number, which starts no text and no Kaldi object.
+_GZIP_START = b"\x1f"
 
 
 def gzip_problem(error: BaseException) -> str:
     """One of GZIP_ERRORS, in words."""
-    # gzip takes half of its magic number for another format.
-    cut = isinstance(error, EOFError) or str(error).endswith(f"({_GZIP_MAGIC[:1]!r})")
-    return "the gzip stream is cut off" if cut else f"the gzip stream is damaged ({error})"
+    if isinstance(error, EOFError):
+        return "the gzip stream is cut off"
+    return f"the gzip stream is damaged or cut off ({error})"
 
 
 class Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
 
-class _Rewound:
-    """Gives back the bytes that were read to tell the encoding, then the rest."""
+class _Raw(io.RawIOBase):
+    """A `read` function as a file, for `io.BufferedReader`. Closing it closes nothing else."""
 
-    def __init__(self, head: bytes, read: Callable[[int], bytes]) -> None:
-        self._head, self._read = head, read
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read = read
 
-    def read(self, size: int, /) -> bytes:
-        if not self._head:
-            return self._read(size)
-        piece, self._head = self._head[:size], self._head[size:]
-        return piece
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        piece = self._read(len(buffer))
+        buffer[: len(piece)] = piece
+        return len(piece)
 
 
 class Stream:
@@ -45,36 +48,35 @@ class Stream:
     def __init__(
         self, name: str, read: Callable[[int], bytes], seek: Callable[[int], object] | None = None
     ) -> None:
-        head = read(2)
-        if len(head) == 1:
-            head += read(1)
+        file = io.BufferedReader(_Raw(read))
         self.name = name
-        self.gzipped = head in (_GZIP_MAGIC, _GZIP_MAGIC[:1])
+        self.gzipped = file.peek(1).startswith(_GZIP_START)
         #: Goes to a byte; None where only reading on is possible.
         self.seek = None if self.gzipped else seek
         self.read = read
         if self.seek is not None:
             self.seek(0)
-        elif self.gzipped:
-            # gzip wants its header in whole reads. read1 hands over all that precedes a fault.
-            packed: Any = _Whole(_Rewound(head, read).read)
-            self.read = gzip.GzipFile(fileobj=packed, mode="rb").read1
-        elif head:
-            self.read = _Rewound(head, read).read
+        else:
+            # read1 hands over all that has arrived, or that precedes a fault.
+            self.read = gzip.GzipFile(fileobj=file, mode="rb").read1 if self.gzipped else file.read1
 
+    def look_ahead(self, size: int) -> tuple[bytes, Exception | None]:
+        """The next `size` bytes, and any gzip fault that kept them fewer. `read` then gives both again."""
+        head, fault, read = io.BytesIO(), None, self.read
+        try:
+            while head.tell() < size and (piece := read(size - head.tell())):
+                head.write(piece)
+        except GZIP_ERRORS as error:
+            fault = error
 
-class _Whole:
-    """Joins short reads."""
+        def again(size: int) -> bytes:
+            if not (piece := head.read(size)) and fault is not None:
+                raise fault
+            return piece or read(size)
 
-    def __init__(self, read: Callable[[int], bytes]) -> None:
-        self._read = read
-
-    def read(self, size: int, /) -> bytes:
-        pieces = []
-        while size > 0 and (piece := self._read(size)):
-            pieces.append(piece)
-            size -= len(piece)
-        return b"".join(pieces)
+        head.seek(0)
+        self.read, self.seek = again, None
+        return head.getvalue(), fault
 
 
 class Origin(Protocol):
@@ -117,10 +119,9 @@ class FileObject:
         yield Stream(self.name, self._read)
 
     def _read(self, size: int) -> bytes:
-        try:
-            piece = getattr(self.file, "read1", self.file.read)(size)
-        except io.UnsupportedOperation:
-            piece = self.file.read(size)
+        # Their `read` would wait for a pipe to fill it, or drop what precedes a fault.
+        file = self.file
+        piece = file.read1(size) if isinstance(file, io.BufferedReader | gzip.GzipFile) else file.read(size)
         if not isinstance(piece, bytes | bytearray | memoryview):
             raise TypeError(f"{self.name}: expected a binary file, got one that gives {type(piece).__name__}")
         return bytes(piece)

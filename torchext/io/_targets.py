@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Protocol, TypeVar
 
+from torchext.io._lines import encode
 from torchext.io._sources import Path, require_commands, shell_words, split_specifier
 from torchext.io._streams import check_exit
 
@@ -91,7 +92,7 @@ def _open(stack: ExitStack, name: str, allow_commands: bool) -> Writable:
 def _key_bytes(key: object) -> bytes:
     if not isinstance(key, str):
         raise TypeError(f"items: expected keys that are str, got {type(key).__name__}")
-    encoded = key.encode()
+    encoded = encode(key)
     if not 0 < len(encoded) <= _MOST_KEY_BYTES or re.search(rb"[\x00- \x7f]", encoded):
         raise ValueError(
             f"items: expected a key of 1 to {_MOST_KEY_BYTES} bytes without spaces or control characters, "
