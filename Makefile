@@ -17,20 +17,25 @@ export TORCHEXT_TEST_LLVM ?= $(LLVM)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build demo test lint format bench peers debian-peers clean
-.PHONY: check-wheel check-installs docs record-api fuzz sanitize compile lint-python lint-native pytest
+.PHONY: check-wheel check-fuzzers check-installs docs record-api fuzz sanitize compile lint-python lint-native pytest
 
 build: compile .venv/.installed
 
+# The demo needs only the GPUs that are here, and no CUDA library if there are none.
+demo: export TORCH_CUDA_ARCH_LIST ?= native
 demo: build
 	python -m torchext demo $(ARGS)
 
-# WITH names targets to make before the tests, during the build: `make test WITH=peers`.
+# WITH names targets to make during the build, and ALSO those to make beside the tests: see .ci/run.
 test:
 	@$(MAKE) $(TOGETHER) build lint $(WITH)
-	@$(MAKE) $(TOGETHER) --assume-old=build check-wheel pytest
+	@$(MAKE) $(TOGETHER) --assume-old=build pytest $(ALSO)
 
 pytest: build .venv/.tested
-	python -m pytest -q -n $(JOBS) --dist worksteal $(ARGS)
+	python -m pytest -q -n $(JOBS) --dist worksteal --ignore tests/fuzz $(ARGS)
+
+check-fuzzers: build .venv/.tested $(LLVM)/bin/clang-tidy
+	python -m pytest -q tests/fuzz
 
 lint: lint-python lint-native
 
@@ -48,7 +53,7 @@ format: .venv/.tested $(LLVM)/bin/clang-tidy
 	ruff format .
 	@$(LLVM)/bin/clang-format -i $(SOURCES)
 
-# Makes a wheel of the objects already built, and tries it in a new environment.
+# Makes a wheel of the objects already built, and tries it in a new environment with an older PyTorch.
 check-wheel: build
 	python -m scripts.installs --short-demo wheel
 

@@ -1,19 +1,24 @@
 """Builds the CPU library, and the CUDA one wherever nvcc is, with Ninja.
 
-Neither library uses the Python C API, so one wheel serves every Python version.
+Neither library uses the Python C API, so one wheel serves every Python version. PyTorch's cpp_extension
+would not do: it sees no CUDA under a CPU build of PyTorch, and cannot link one object into two libraries.
 docs/install.md lists the environment variables, and docs/architecture.md says which sources go where.
 """
 
+import ctypes
 import importlib.metadata
 import importlib.util
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
+from typing import NamedTuple
 
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
@@ -23,26 +28,120 @@ ROOT = Path(__file__).resolve().parent
 BUILD = ROOT / "build" / "native"
 SOURCES = Path("../../csrc")  # as Ninja sees it from BUILD
 OLDEST_TORCH = (2, 10)
-DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"
-NAMED_ARCHITECTURES = {"Turing": "7.5", "Ampere": "8.0;8.6", "Ada": "8.9", "Hopper": "9.0"}
+OLDEST_NVCC = (12, 4)
+OLDEST_GPU = (7, 5)
+# Machine code for 8.0 also runs on 8.6 and 8.9, and so on within each major number.
+DEFAULT_ARCHITECTURES = "7.5 8.0 9.0 10.0 12.0+PTX"
+NAMED_ARCHITECTURES = {
+    "Kepler": "3.5+PTX",
+    "Kepler+Tesla": "3.7",
+    "Maxwell": "5.0 5.2+PTX",
+    "Maxwell+Tegra": "5.3",
+    "Pascal": "6.0 6.1+PTX",
+    "Volta": "7.0+PTX",
+    "Volta+Tegra": "7.2",
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0 8.6+PTX",
+    "Ampere+Tegra": "8.7",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0 10.3 12.0 12.1+PTX",
+    "Blackwell+Tegra": "11.0",
+    "Rubin": "10.7+PTX",
+}
+WITHOUT_CUDA = "TORCHEXT_CUDA=0 builds torchext without the CUDA library."
 
 
-def find_nvcc() -> str | None:
-    if os.environ.get("TORCHEXT_CUDA") == "0":
-        return None
-    places = [f"{os.environ[name]}/bin/nvcc" for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
-    return next(filter(None, map(shutil.which, [*places, "nvcc", "/usr/local/cuda/bin/nvcc"])), None)
+class Toolkit(NamedTuple):
+    nvcc: str
+    version: str
+    #: Entries such as 8.0 and 9.0+PTX.
+    architectures: list[str]
 
 
-def architectures() -> list[str]:
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_ARCHITECTURES
-    for name, numbers in NAMED_ARCHITECTURES.items():
-        listed = listed.replace(name, numbers)
-    entries = listed.replace(";", " ").split()
-    for entry in entries:
+def note(text: str) -> None:
+    print(f"torchext: {text}", file=sys.stderr)
+
+
+def numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def output(*words: str) -> str:
+    return subprocess.run(words, capture_output=True, text=True, check=True).stdout
+
+
+def visible_gpus() -> list[str]:
+    """Their compute capabilities, from the driver: PyTorch may not be whole yet."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    count, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    found = []
+    for device in range(count.value):
+        driver.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), device)
+        found.append(f"{major.value}.{minor.value}")
+    return found
+
+
+def requested_architectures() -> list[str]:
+    """TORCH_CUDA_ARCH_LIST, as PyTorch reads it."""
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
+    if listed == ["native"]:
+        return visible_gpus()
+    entries = " ".join(NAMED_ARCHITECTURES.get(entry, entry) for entry in listed) or DEFAULT_ARCHITECTURES
+    for entry in entries.split():
         if not re.fullmatch(r"\d+\.\d[af]?(\+PTX)?", entry):
             raise SystemExit(f"TORCH_CUDA_ARCH_LIST: expected entries such as 8.0 or 9.0+PTX, got {entry!r}")
-    return entries
+    return entries.split()
+
+
+def buildable(entries: list[str], known: set[tuple[int, ...]]) -> list[str]:
+    """Leaves out the GPUs that torchext or nvcc cannot serve. PTX stands in where a later GPU would lose."""
+    known = {capability for capability in known if capability >= OLDEST_GPU}
+    kept: dict[str, bool] = {}
+    for entry in entries:
+        name, ptx = entry.removesuffix("+PTX"), entry.endswith("+PTX")
+        if numbers(name) < OLDEST_GPU:
+            note(f"{entry} is left out: the kernels need compute capability 7.5 or more.")
+            if not ptx or any(numbers(other) >= OLDEST_GPU and "+PTX" in other for other in entries):
+                continue
+            name = "7.5"
+        elif numbers(name) not in known:
+            name, ptx = "{}.{}".format(*max(other for other in known if other < numbers(name))), True
+            note(f"this nvcc does not know {entry}, so those GPUs get {name}+PTX.")
+        kept[name] = kept.get(name, False) or ptx
+    if not kept:
+        raise SystemExit(f"TORCH_CUDA_ARCH_LIST: expected an entry of 7.5 or more. {WITHOUT_CUDA}")
+    return [name + "+PTX" * kept[name] for name in sorted(kept, key=numbers)]
+
+
+def find_toolkit() -> Toolkit | None:
+    places = [f"{os.environ[name]}/bin/nvcc" for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
+    nvcc = next(filter(None, map(shutil.which, [*places, "nvcc", "/usr/local/cuda/bin/nvcc"])), None)
+    if nvcc is None or os.environ.get("TORCHEXT_CUDA") == "0":
+        return None
+    if not (entries := requested_architectures()):
+        note("no GPU is visible, so the CUDA library is left out.")
+        return None
+    version = re.findall(r"release (\d+\.\d+)", output(nvcc, "--version"))[0]
+    if numbers(version) < OLDEST_NVCC:
+        raise SystemExit(
+            f"Building torchext needs nvcc 12.4 or later, and {nvcc} is {version}. CUDA_HOME can name "
+            f"another toolkit, and {WITHOUT_CUDA}"
+        )
+    theirs = runpy.run_path(str(find_torch() / "version.py"))["cuda"]
+    # No error: the PyTorch that a wheel is built against need not be the one that it will run under.
+    if theirs and numbers(theirs)[0] != numbers(version)[0]:
+        note(
+            f"{nvcc} is CUDA {version}, and this PyTorch was built for CUDA {theirs}. The CUDA library will "
+            f"load only under a PyTorch for CUDA {numbers(version)[0]}. CUDA_HOME can name another toolkit."
+        )
+    known = re.findall(r"sm_(\d+)(\d)\b", output(nvcc, "--list-gpu-code"))
+    return Toolkit(nvcc, version, buildable(entries, {tuple(map(int, pair)) for pair in known}))
 
 
 def gencode(entry: str) -> str:
@@ -61,7 +160,7 @@ def find_torch() -> Path:
     if spec is None or spec.origin is None:
         raise SystemExit("Building torchext needs PyTorch 2.10 or later: install it first.")
     version = importlib.metadata.version("torch")
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TORCH:
+    if numbers(version) < OLDEST_TORCH:
         raise SystemExit(f"Building torchext needs PyTorch 2.10 or later, and this is PyTorch {version}.")
     return Path(spec.origin).parent
 
@@ -74,7 +173,7 @@ def is_for_host(path: Path) -> bool:
     return path.name.endswith("cpu.cpp") or path.parts[0] == "io" or "host" in path.parts
 
 
-def ninja_file(nvcc: str | None) -> str:
+def ninja_file(toolkit: Toolkit | None) -> str:
     torch = find_torch()
     cxx = command(*shlex.split(os.environ.get("CXX", "c++")))
     launcher = os.environ.get("TORCHEXT_LAUNCHER", "")
@@ -90,8 +189,9 @@ def ninja_file(nvcc: str | None) -> str:
         f"rule link\n  command = {cxx} $in {link} -o $out\n  description = link $out",
     ]
     objects = {f"{path}.o": path for path in sources("*.cpp")}
-    if nvcc:
-        device = command(*map(gencode, architectures()), "-Xcompiler=" + ",".join(host))
+    if toolkit:
+        nvcc = toolkit.nvcc
+        device = command(*map(gencode, toolkit.architectures), "-Xcompiler=" + ",".join(host))
         lines += [
             "rule nvcc",
             f"  command = {launcher} {command(nvcc)} {shared} -DUSE_CUDA -x cu --expt-relaxed-constexpr"
@@ -114,11 +214,10 @@ def ninja_file(nvcc: str | None) -> str:
     return "\n".join(lines) + "\n"
 
 
-def build_record(nvcc: str | None) -> str:
+def build_record(toolkit: Toolkit | None) -> str:
     record: dict[str, object] = {"torch": importlib.metadata.version("torch"), "cuda": None}
-    if nvcc:
-        version = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=True).stdout
-        record |= {"cuda": re.findall(r"release (\d+\.\d+)", version)[0], "architectures": architectures()}
+    if toolkit:
+        record |= {"cuda": toolkit.version, "architectures": toolkit.architectures}
     return json.dumps(record)
 
 
@@ -126,13 +225,13 @@ class BuildNative(build_ext):  # type: ignore[misc, unused-ignore]
     def run(self) -> None:
         if sys.platform != "linux":
             raise SystemExit(f"torchext builds on Linux only, and this is {sys.platform}.")
-        nvcc = find_nvcc()
+        toolkit = find_toolkit()
         BUILD.mkdir(parents=True, exist_ok=True)
-        (BUILD / "build.ninja").write_text(ninja_file(nvcc))
-        (BUILD / "build.json").write_text(build_record(nvcc))
+        (BUILD / "build.ninja").write_text(ninja_file(toolkit))
+        (BUILD / "build.json").write_text(build_record(toolkit))
         jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
         if subprocess.run([self.ninja(), "-C", BUILD, "-j", jobs]).returncode:
-            advice = " TORCHEXT_CUDA=0 builds it without the CUDA library." if nvcc else ""
+            advice = f" {WITHOUT_CUDA}" if toolkit else ""
             raise SystemExit(
                 f"torchext did not compile. It needs a C++20 compiler, which CXX can name.{advice}"
             )
@@ -140,13 +239,13 @@ class BuildNative(build_ext):  # type: ignore[misc, unused-ignore]
         folder = (ROOT if self.inplace else Path(self.build_lib)) / "torchext" / "_native"
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        for name in ["build.json", "cpu.so", *(["cuda.so"] if nvcc else [])]:
+        for name in ["build.json", "cpu.so", *(["cuda.so"] if toolkit else [])]:
             shutil.copy2(BUILD / name, folder / name)
 
     @staticmethod
     def ninja() -> str:
-        folder = importlib.import_module("ninja").BIN_DIR if importlib.util.find_spec("ninja") else None
-        found = shutil.which("ninja", path=folder or None) or shutil.which("ninja")
+        beside_python = [sysconfig.get_path("scripts", scheme) for scheme in ("posix_prefix", "posix_user")]
+        found = shutil.which("ninja", path=os.pathsep.join([*os.get_exec_path(), *beside_python]))
         if found is None:
             raise SystemExit("Building torchext needs Ninja: run `pip install ninja`.")
         return found

@@ -18,6 +18,9 @@ from scripts.packages import ROOT, install, project_file
 
 OLDEST_PYTHON, NEWEST_PYTHON = "3.10", "3.14"
 OLDEST_TORCH, TOO_OLD_TORCH = "2.10", "2.9"
+# torchaudio has a PyTorch of its own, under which a tensor that is passed twice can fail silently.
+PEER_TORCH = ["torch==2.11.*", "torchaudio==2.11.*"]
+PEER_TESTS = "same_tensor or torchaudio"
 # These test the checkout: they compile its sources or compare its files.
 CHECKOUT_TESTS = ["tests/fuzz", "tests/test_docs.py"]
 
@@ -48,6 +51,10 @@ def package_files() -> set[str]:
     """The checkout's package, without what building and running add to it."""
     paths = (path.relative_to(ROOT) for path in (ROOT / "torchext").rglob("*") if path.is_file())
     return {str(path) for path in paths if not {"__pycache__", "_native"} & set(path.parts)}
+
+
+def has_peer_tests(path: Path) -> bool:
+    return re.search(rf"def test\w*({PEER_TESTS.replace(' or ', '|')})", path.read_text("utf-8")) is not None
 
 
 def expect_files(archive: Path, names: Iterable[str], wanted: set[str]) -> None:
@@ -140,7 +147,11 @@ class Checks:
 
     def from_wheel(self, folder: Path) -> str:
         names = f"{self.wheel.name} and {self.sdist.name} are complete"
-        return f"{names}; {self.demo(Environment(folder, sys.executable, self.wheel))}"
+        environment = Environment(folder, sys.executable, self.wheel, *PEER_TORCH, "pytest", "hypothesis")
+        demo = self.demo(environment)
+        files = [path for path in (ROOT / "tests").rglob("test_*.py") if has_peer_tests(path)]
+        tests = self.run_tests(environment, "-k", PEER_TESTS, *(path.relative_to(ROOT) for path in files))
+        return f"{names}; {demo}; {tests}"
 
     def from_source(self, folder: Path, git: bool, isolated: bool) -> str:
         file = project_file()
@@ -151,18 +162,21 @@ class Checks:
         environment.python("-m", "pip", "install", "--no-cache-dir", *options, source)
         return self.demo(environment)
 
-    def tests(self, folder: Path, python: str, torch: str) -> str:
-        environment = Environment(folder, self.find_python(python), f"{self.wheel}[test]", torch)
-        # The sdist without its package: the tests can import only the installed one.
+    def run_tests(self, environment: Environment, *options: str | Path) -> str:
+        """Runs the sdist's CPU tests without its package, so that they can import only the installed one."""
+        folder = environment.folder
         run("tar", "-xf", self.sdist, "--strip-components=1", cwd=folder)
         for name in ("torchext", "torchext.egg-info"):
             shutil.rmtree(folder / name)
         # The manual has links into the package.
         (folder / "torchext").symlink_to(next(folder.glob("venv/lib/*/site-packages/torchext")))
+        output = environment.python("-m", "pytest", "-q", "-m", "not cuda", *options, *self.pytest_options)
+        return output.splitlines()[-1]
+
+    def tests(self, folder: Path, python: str, torch: str) -> str:
+        environment = Environment(folder, self.find_python(python), f"{self.wheel}[test]", torch)
         versions = environment.describe()
-        options = [*(f"--ignore={path}" for path in CHECKOUT_TESTS), *self.pytest_options]
-        output = environment.python("-m", "pytest", "-q", "-m", "not cuda", *options)
-        return f"{versions}; {output.splitlines()[-1]}"
+        return f"{versions}; {self.run_tests(environment, *(f'--ignore={path}' for path in CHECKOUT_TESTS))}"
 
     def oldest_headers(self, folder: Path) -> str:
         requirements = [f"torch=={OLDEST_TORCH}.*", *project_file()["build-system"]["requires"], "pip"]
@@ -175,7 +189,8 @@ class Checks:
         return f"{self.demo(builder)}\n    {self.demo(Environment(folder / 'newest', sys.executable, wheel))}"
 
     def too_old(self, folder: Path) -> str:
-        requirements = [f"torch=={TOO_OLD_TORCH}.*", "numpy", "tqdm", "pip", "setuptools", "ninja"]
+        others = [name for name in project_file()["project"]["dependencies"] if not name.startswith("torch")]
+        requirements = [f"torch=={TOO_OLD_TORCH}.*", *others, "pip", "setuptools", "ninja"]
         environment = Environment(folder, self.find_python(OLDEST_PYTHON), *requirements)
         pip = ["-m", "pip", "install", "--no-cache-dir", "--no-deps", "--no-build-isolation"]
         outputs = {"building": environment.python(*pip, self.sdist, fails=True)}

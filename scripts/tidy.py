@@ -1,6 +1,8 @@
-"""Runs clang-tidy on the C++ and CUDA sources, or on the given files."""
+"""Runs clang-tidy on the C++ and CUDA sources, or on the given files, unless they passed as they are."""
 
 import argparse
+import functools
+import hashlib
 import importlib.util
 import os
 import re
@@ -16,10 +18,12 @@ ROOT = Path(__file__).resolve().parents[1]
 # that the project's headers with these suffixes include, less those with this prefix.
 KINDS = {
     "cuda": ((".h", ".cuh"), "torch/csrc/"),
-    "binding": ((".h",), "cuda"),
-    "plain": ((".h",), ("cuda", "torch/csrc/")),
+    "binding": ((".h",), ("cuda", "cub/")),
+    "plain": ((".h",), ("cuda", "cub/", "torch/csrc/")),
 }
 FEWEST_TO_PRECOMPILE = 4
+# Holds an empty file for each source that passed, named by a digest of all that the verdict depends on.
+PASSED = ROOT / "build" / "tidy"
 
 
 def compiler_flags(llvm: Path) -> list[str]:
@@ -42,10 +46,22 @@ def cuda_flags() -> list[str] | None:
     return [*flags, "-isystem", f"{cuda}/include/cccl", "-isystem", f"{cuda}/include", "-DUSE_CUDA"]
 
 
+@functools.cache
+def text_with_headers(path: Path) -> str:
+    """A source, and each of the project's headers that it reaches."""
+    texts, pending = {}, [path]
+    while pending:
+        if (file := pending.pop()) not in texts and file.exists():
+            texts[file] = file.read_text("utf-8")
+            names = re.findall(r'^#include "(.*)"', texts[file], re.M)
+            pending += [folder / name for name in names for folder in (ROOT / "csrc", file.parent)]
+    return "".join(texts.values())
+
+
 def kind_of(path: Path) -> str:
     if path.suffix == ".cu":
         return "cuda"
-    return "binding" if path.name.endswith("op.cpp") else "plain"
+    return "binding" if "<torch/csrc/" in text_with_headers(path) else "plain"
 
 
 def precompile(kind: str, clang: Path, flags: list[str], folder: Path) -> list[str]:
@@ -76,6 +92,15 @@ def main() -> int:
         files = [path for path in files if path.suffix != ".cu"]
     clang, tidy = (arguments.llvm / "bin" / name for name in ("clang", "clang-tidy"))
 
+    version = subprocess.run([tidy, "--version"], capture_output=True, text=True, check=True).stdout
+    settings = repr((version, common, cuda, (ROOT / ".clang-tidy").read_text("utf-8")))
+
+    def stamp(path: Path) -> Path:
+        return PASSED / hashlib.sha256((settings + text_with_headers(path)).encode()).hexdigest()
+
+    PASSED.mkdir(parents=True, exist_ok=True)
+    total, files = len(files), [path for path in files if not stamp(path).exists()]
+
     def flags_of(kind: str) -> list[str]:
         flags = [*common, *(cuda if cuda and kind == "cuda" else [])]
         if clang.exists() and sum(kind_of(path) == kind for path in files) >= FEWEST_TO_PRECOMPILE:
@@ -87,13 +112,17 @@ def main() -> int:
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode:
             print(result.stdout + result.stderr, flush=True)
+        else:
+            stamp(path).touch()
         return result.returncode == 0
 
     jobs = int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(jobs) as pool:
         flags = dict(zip(KINDS, pool.map(flags_of, KINDS), strict=True))
         clean = sum(pool.map(passes, files))
-    print(f"clang-tidy: {clean} of {len(files)} files are clean")
+    print(
+        f"clang-tidy: {clean} of {len(files)} changed files are clean, and {total - len(files)} are unchanged"
+    )
     return 0 if clean == len(files) else 1
 
 
