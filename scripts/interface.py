@@ -40,7 +40,6 @@ _OTHER_NAMES = (
     "torchext.cli.main",
     "torchext.nn.attention.AdditiveAttention",
     "torchext.nn.attention.LayerNorm",
-    "torchext.nn.mwer.MWERLoss",
 )
 _BASES = (ValueError, torch.nn.Module, torch.utils.data.Dataset, torch.utils.data.Sampler)
 _WIDENINGS = {("takes 1", "takes ?"), ("takes 1", "takes +"), ("takes 1", "takes *"), ("takes +", "takes *")}

@@ -1,1 +1,0 @@
-from torchext.nn._mwer import MWERLoss as MWERLoss
