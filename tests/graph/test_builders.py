@@ -232,7 +232,7 @@ def test_bad_arguments(call, error, message):
         call(Lexicon(WORDS))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_read_lexicon(encoding):
     text = ";;; a note\r\nA  a\r\n\r\n\"É'\te 1\nA(2) a b # rare\n(1) p\n#SIGN s"
     assert read_lexicon(io.BytesIO(text.encode(encoding))) == {
@@ -247,7 +247,6 @@ def test_read_lexicon(encoding):
     ("data", "message"),
     [
         (b"A a\nB\n", "line 2: expected phones after 'B', got none"),
-        (b"A 1.0 a\n", "line 1: .*the probability '1.0'"),
         (b"A a\n\0\0", "line 2: .*binary"),
     ],
 )

@@ -1,5 +1,6 @@
 """Words, their phones, and the phones' pdfs."""
 
+import re
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -8,6 +9,8 @@ import torch
 Transcript = str | Sequence[str]
 
 _NOTHING = "<eps>"
+# As in Kaldi's tables, only ASCII white space parts words.
+_WORD = re.compile(r"\S+", re.ASCII)
 
 
 class Lexicon:
@@ -56,7 +59,7 @@ class Lexicon:
         return 2 * (len(self.phones) - 1)
 
     def _ids(self, transcript: Transcript, name: str) -> list[int]:
-        words = transcript.split() if isinstance(transcript, str) else transcript
+        words = _WORD.findall(transcript) if isinstance(transcript, str) else transcript
         try:
             return [self._word_ids[word] for word in words]
         except TypeError:

@@ -1,4 +1,7 @@
-"""The lattice-free loss as a module."""
+"""The lattice-free loss as a module, and a graph as part of one."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -7,6 +10,51 @@ from torchext import graph
 from torchext._ops.reduction import REDUCTIONS, choice
 from torchext._ops.scoring import constant
 from torchext.structures import Graph, GraphBatch
+
+Held = TypeVar("Held")
+
+
+class GraphBuffer(torch.nn.Module, Generic[Held]):
+    """Holds a graph inside a module, so that `.graph` is always on that module's device.
+
+    The graph keeps its precision under `half()` and the like, and is not in `state_dict()`.
+
+    Args:
+        graph: a `Graph`, or another of torchext's structures that has `to()` and `device`.
+    """
+
+    # PyTorch and the trainers move this empty buffer, and the graph follows it.
+    _place: Tensor
+
+    def __init__(self, graph: Held) -> None:
+        super().__init__()
+        given: Any = graph
+        if isinstance(given, Tensor) or not (hasattr(given, "to") and hasattr(given, "device")):
+            raise TypeError(f"graph: expected a Graph, got {type(graph).__name__}")
+        # The meta device keeps no content, so every move starts from the host's copy.
+        self._on_host, self._placed = given.to("cpu"), given
+        self.register_buffer("_place", torch.empty(0, device=given.device), persistent=False)
+
+    @property
+    def graph(self) -> Held:
+        """The graph, on the module's device."""
+        self._follow()
+        placed: Held = self._placed
+        return placed
+
+    def _follow(self) -> None:
+        if self._placed.device != self._place.device:
+            with torch.inference_mode(False):
+                self._placed = self._on_host.to(self._place.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "GraphBuffer[Held]":
+        """Follows at once, so that the copy is not left to compiled or captured code."""
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._follow()
+        return self
+
+    def extra_repr(self) -> str:
+        return repr(self._placed)
 
 
 class LatticeFreeMMILoss(torch.nn.Module):

@@ -40,6 +40,8 @@ class GraphArrays(NamedTuple):
     final_scores: Tensor
     final_words: Tensor
     final_word_ends: Tensor
+    #: One for each arc, in a graph that was read with a Kaldi model.
+    transition_ids: Tensor | None = None
 
 
 class GraphTables(NamedTuple):

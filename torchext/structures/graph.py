@@ -13,23 +13,30 @@ from torchext.structures._graph_tables import GraphArrays, graph_tables
 from torchext.structures._picture import Drawable
 from torchext.structures._state import check_version
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 # Kaldi's chain training averages the distribution over this many steps.
 _CHUNK_STEPS = 100
+
+
+def _scores(values: Any, name: str, count: int) -> Tensor:
+    scores = log_scores(values, name, count)
+    for index in np.flatnonzero(~(scores.numpy() < np.inf))[:1]:
+        raise ValueError(f"{name}: expected finite scores or -inf, got {scores[index]} at index {index}")
+    return scores
 
 
 def _entries(scores: Mapping[int, float], name: str) -> tuple[Tensor, Tensor]:
     if not isinstance(scores, Mapping):
         raise TypeError(f"{name}: expected a mapping from states to scores, got {type(scores).__name__}")
-    return ids(list(scores), name), log_scores(list(scores.values()), name, len(scores))
+    return ids(list(scores), name), _scores(list(scores.values()), name, len(scores))
 
 
 def _word_lists(words: Any, count: int) -> tuple[Tensor, Tensor]:
     """Each arc's words, without zeros: their concatenation, and each arc's end in it."""
     if words is None:
-        return ids([], "words"), torch.zeros(count, dtype=torch.int32)
+        return ids([], "words"), torch.zeros(count, dtype=torch.int32, device="cpu")
     if isinstance(words, (Tensor, np.ndarray)) and words.ndim == 1:
-        flat, ends = ids(words, "words", count), torch.arange(1, count + 1)
+        flat, ends = ids(words, "words", count), torch.arange(1, count + 1, device="cpu")
     else:
         flat, ends = id_lists([np.atleast_1d(entry) for entry in words], "words", count)
     kept = torch.nn.functional.pad((flat != 0).cumsum(0), (1, 0))
@@ -59,9 +66,17 @@ class Graph(Drawable):
         words: Integers | Sequence[Integers] | None = None,
         phones: Integers | None = None,
     ) -> "Graph":
-        """Builds a graph. `final` and `initial` map states to scores; by default state 0 starts.
+        """Builds a graph of A arcs, on the CPU. Its scores are constants: finite or -inf, with no gradient.
 
-        `words` has a word (0 for none) or a list of words for each arc.
+        Args:
+            sources: `[A]`, the state that each arc leaves. States count from 0.
+            targets: `[A]`, the state that it enters.
+            pdfs: `[A]`, the column of the network's scores that it reads.
+            scores: `[A]`, its own log score. By default 0.
+            final: the log score of each state where a path may end.
+            initial: the log score of each state where a path may start. By default state 0 starts.
+            words: for each arc a word (0 for none), or a list of words.
+            phones: `[A]`, each arc's phone, for the lattices that are made from the graph.
         """
         source_ids = ids(sources, "sources")
         count = len(source_ids)
@@ -75,7 +90,7 @@ class Graph(Drawable):
                 source_ids,
                 target_ids,
                 ids(pdfs, "pdfs", count),
-                log_scores(scores, "scores", count),
+                _scores(scores, "scores", count),
                 None if phones is None else ids(phones, "phones", count),
                 *_word_lists(words, count),
                 initial_states,
@@ -149,13 +164,13 @@ class Graph(Drawable):
             total += step
             step = np.bincount(targets, step[sources] * moves, states).astype(np.float64)
 
-        everywhere = torch.arange(states, dtype=torch.int32)
+        everywhere = torch.arange(states, dtype=torch.int32, device="cpu")
         final_words, final_word_ends = _word_lists(None, states)
         chunked = arrays._replace(
             initial_states=everywhere,
             initial_scores=torch.from_numpy(total / _CHUNK_STEPS).log(),
             final_states=everywhere,
-            final_scores=torch.zeros(states, dtype=torch.float64),
+            final_scores=torch.zeros(states, dtype=torch.float64, device="cpu"),
             final_words=final_words,
             final_word_ends=final_word_ends,
         )
@@ -177,6 +192,8 @@ class Graph(Drawable):
         return {"version": _FORMAT_VERSION, **self._arrays._asdict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("version") == 1:
+            state = state | {"version": 2, "transition_ids": None}
         check_version(state, "Graph", _FORMAT_VERSION)
         fields: list[Any] = [state[name] for name in GraphArrays._fields]
         Graph.__init__(self, GraphArrays._make(x.cpu() if isinstance(x, Tensor) else x for x in fields))
