@@ -15,22 +15,19 @@ struct Operator {
   void (*kernel)(StableIValue*, uint64_t, uint64_t);
 };
 
-// Newer PyTorch versions turn every C++ exception into RuntimeError, so the text of an error about bad input
-// gets a mark by which torchext._ops.library.checked knows to raise ValueError.
+// Runs a kernel, and keeps the type and fields of an error for Python, since PyTorch passes on only its text.
+void run_noting_errors(const Operator& entry, StableIValue* stack, uint64_t arguments, uint64_t results);
+
 template <const auto& kTable, size_t kIndex>
-void marking_errors(StableIValue* stack, uint64_t arguments, uint64_t results) {
-  try {
-    kTable[kIndex].kernel(stack, arguments, results);
-  } catch (const std::invalid_argument& error) {
-    fail("invalid argument: ", error.what());
-  }
+void noting_errors(StableIValue* stack, uint64_t arguments, uint64_t results) {
+  run_noting_errors(kTable[kIndex], stack, arguments, results);
 }
 
 template <const auto& kTable, size_t kIndex = 0, class Library>
 void implement(Library& library) {
   if constexpr (kIndex < std::size(kTable)) {
     const std::string schema = kTable[kIndex].schema;
-    library.impl(schema.substr(0, schema.find('(')).c_str(), marking_errors<kTable, kIndex>);
+    library.impl(schema.substr(0, schema.find('(')).c_str(), noting_errors<kTable, kIndex>);
     implement<kTable, kIndex + 1>(library);
   }
 }

@@ -1,32 +1,27 @@
-"""Loads the native libraries, and gives their private operators what they need in Python."""
+"""Loads the native libraries."""
 
+import ctypes
 import functools
 import json
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
-_OLDEST_TORCH = (2, 10)
 _REINSTALL = "reinstall torchext from its source (`pip install --force-reinstall --no-deps .`)"
-_BAD_INPUT = "invalid argument: "  # from csrc/core/binding.h
+_FOLDER = Path(__file__).parents[1] / "_native"
+#: The libraries, for what they export besides operators.
+LOADED: list[ctypes.CDLL] = []
 
 
-def _find_folder(package: Path) -> Path:
-    """Falls back on what `pip install .` built, because Python started in a checkout imports the checkout."""
-    built = package.parent / "build" / "native"
-    return (
-        built if not (package / "_native").exists() and (built / "cpu.so").exists() else package / "_native"
-    )
-
-
-_FOLDER = _find_folder(Path(__file__).parents[1])
+def _load(name: str) -> None:
+    torch.ops.load_library(str(_FOLDER / name))
+    LOADED.append(ctypes.CDLL(str(_FOLDER / name)))
 
 
 def _load_cpu() -> dict[str, Any]:
-    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST_TORCH:
+    if torch.__version__ < "2.10.0a0":
         raise ImportError(f"torchext needs PyTorch 2.10 or later, and this is PyTorch {torch.__version__}.")
     if not (_FOLDER / "cpu.so").exists():
         raise ImportError(
@@ -34,7 +29,7 @@ def _load_cpu() -> dict[str, Any]:
             "`pip install -e .`; to use an installed copy, start Python in another folder."
         )
     try:
-        torch.ops.load_library(str(_FOLDER / "cpu.so"))
+        _load("cpu.so")
     except OSError as error:
         raise ImportError(
             f"torchext's native library did not load ({error.__cause__ or error}). A wheel from a newer "
@@ -60,7 +55,7 @@ def _load_cuda(built_for: str | None) -> str | None:
             f"PyTorch built for CUDA {major}, or with nvcc {torch.version.cuda} on PATH {_REINSTALL}."
         )
     try:
-        torch.ops.load_library(str(_FOLDER / "cuda.so"))
+        _load("cuda.so")
     except OSError as error:
         return f"torchext's CUDA library did not load ({error.__cause__ or error}). To mend it, {_REINSTALL}."
     return None
@@ -92,11 +87,11 @@ def checked(name: str) -> Callable[..., Any]:
         try:
             return operator(*args)
         except (RuntimeError, ValueError) as error:
-            if str(error).startswith("CUDA out of memory"):
-                raise torch.OutOfMemoryError(str(error)) from None
-            if not str(error).startswith(_BAD_INPUT):
-                raise
-            raise ValueError(str(error).removeprefix(_BAD_INPUT)) from None
+            from torchext._ops.errors import native_error  # noqa: PLC0415
+
+            if found := native_error(error):
+                raise found from None
+            raise
 
     return call
 

@@ -1,10 +1,5 @@
 """The `reduction` argument of losses."""
 
-REDUCTIONS = ("none", "sum", "mean")
+from torchext._ops.arguments import REDUCTIONS, choice
 
-
-def choice(value: str, options: tuple[str, ...], name: str) -> int:
-    """The position of an option, which is how native operators take it."""
-    if value not in options:
-        raise ValueError(f"{name}: expected one of {', '.join(map(repr, options))}, got {value!r}")
-    return options.index(value)
+__all__ = ["REDUCTIONS", "choice"]

@@ -1,29 +1,21 @@
 import math
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from torchext._ops.autograd import call_backward
-from torchext._ops.library import native, publish
-from torchext.attention._calls import entry, wide
+from torchext._ops import native, publish
+from torchext._ops.arguments import number, wide
 
 _MOMENTS = 3
 
 
 @native
-def _layer_norm_forward(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+def _layer_norm_forward(x: Tensor) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty((math.prod(x.shape[:-1]), _MOMENTS), dtype=wide(x.dtype))
 
 
 @native
 def _layer_norm_backward(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    moments: Tensor,
-    with_parameters: bool,
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, moments: Tensor, with_parameters: bool
 ) -> tuple[Tensor, Tensor]:
     dtype = (
         weight.dtype if weight is not None and (bias is None or bias.dtype == weight.dtype) else moments.dtype
@@ -31,33 +23,32 @@ def _layer_norm_backward(
     return x.new_empty(x.shape), x.new_empty((2 if with_parameters else 0, x.shape[-1]), dtype=dtype)
 
 
-class _LayerNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
-        return _layer_norm_forward(x, weight, bias, eps)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.mark_non_differentiable(output[1])
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[:3], output[1])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: Tensor | None) -> Any:
-        if grad is None:
-            return None, None, None, None
-        of_weight, of_bias = ctx.needs_input_grad[1:3]
-        grad_x, parameters = call_backward(
-            _layer_norm_backward, grad, *ctx.saved_tensors, of_weight or of_bias
-        )
-        return grad_x, parameters[0] if of_weight else None, parameters[1] if of_bias else None, None
+@_layer_norm_forward.gradient("x", "weight", "bias", results=("normalised", "moments"))
+def _layer_norm_gradient(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    moments: Tensor,
+    want_weight: bool,
+    want_bias: bool,
+) -> tuple[Tensor | None, ...]:
+    grad_x, parameters = _layer_norm_backward(grad, x, weight, bias, moments, want_weight or want_bias)
+    return grad_x, parameters[0] if want_weight else None, parameters[1] if want_bias else None
 
 
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
-    """`(x - mean) / sqrt(variance + eps) * weight + bias` over the last dimension, in the dtype of `x`."""
-    result: Tensor = entry(_LayerNorm, x, weight, bias)(x, weight, bias, eps)[0]
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` over the last dimension.
+
+    Args:
+        x: `[..., D]`. The result has its shape and dtype.
+        weight: `[D]`, or None for ones.
+        bias: `[D]`, or None for zeros.
+        eps: Added to the variance, which is divided by D and not by D - 1.
+    """
+    result: Tensor = _layer_norm_forward(x, weight, bias, number(eps, "eps"))[0]
     return result
 
 
