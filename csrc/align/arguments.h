@@ -17,17 +17,6 @@ struct Names {
 constexpr Names kPlainNames = {{"a", "b"}, {"a_lengths", "b_lengths"}};
 constexpr Names kSpeechNames = {{"hypotheses", "references"}, {"hypothesis_lengths", "reference_lengths"}};
 
-inline Context context_of(Call& call) {
-  return {call.queue(),
-          [&call, data = static_cast<void*>(nullptr), size = int64_t{0}](int64_t bytes) mutable {
-            if (bytes > size) {
-              data = call.scratch_bytes(bytes);
-              size = bytes;
-            }
-            return data;
-          }};
-}
-
 inline Indices lengths_of(const Call& call, const OptionalTensor& lengths, const char* name, int64_t count) {
   const Indices view = call.indices(lengths, name, 1, "[B]");
   if (lengths) Call::require_shape(*lengths, name, {count});
@@ -90,7 +79,7 @@ void encode(Call& call, Side& side, Array<const int32_t> letters, int64_t size) 
   using Step = Encode<Code>;
   const int64_t runs = divide_up(side.width(), Step::kRun);
   const int64_t bytes = side.count() * runs * static_cast<int64_t>(sizeof(typename Step::Run));
-  auto* memory = static_cast<uint8_t*>(call.scratch_bytes(bytes + side.count()));
+  auto* memory = static_cast<uint8_t*>(call.allocate<uint8_t>(bytes + side.count()));
   backend::fill_bytes(memory + bytes, 0, side.count(), call.queue());
   for_each(Step{side, letters, size, runs, reinterpret_cast<typename Step::Run*>(memory), memory + bytes,
                 call.fault_log()},

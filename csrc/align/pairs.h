@@ -13,19 +13,8 @@
 // wavefront.cuh and relay.h schedule strips on the two devices.
 #pragma once
 
-#include <functional>
-
 #include "core/fault.h"
-#include "core/views.h"
-
-// For loops over a strip's rows, which stay in registers only if the loop is unrolled.
-#ifdef __CUDA_ARCH__
-#define TORCHEXT_UNROLL _Pragma("unroll")
-#elif defined(__CUDACC__)
-#define TORCHEXT_UNROLL
-#else
-#define TORCHEXT_UNROLL _Pragma("GCC unroll 16")
-#endif
+#include "core/workspace.h"
 
 namespace torchext::align {
 
@@ -36,12 +25,6 @@ constexpr int64_t kInvalid = std::numeric_limits<int64_t>::min();
 
 // Faults of side b follow those of side a.
 enum FaultKind : int8_t { kBadLength = 1, kBadSymbol = 3, kHugeScores = 5 };
-
-// The stream, and scratch memory that stays valid until the next request for it.
-struct Context {
-  Queue queue;
-  std::function<void*(int64_t)> workspace;
-};
 
 // A sequence's length, or -1 after reporting a bad one.
 TORCHEXT_HD int32_t checked_length(const Indices& lengths, int64_t item, int64_t width, int32_t side,

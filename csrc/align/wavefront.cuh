@@ -44,27 +44,7 @@ struct Schedule {
   int64_t mail_per_pair = 0;
 };
 
-__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
-
 constexpr size_t kWordBytes = 4;
-
-// Applies a shuffle to each word of a value.
-template <class T, class Shuffle>
-__device__ __forceinline__ T shuffled(const T& value, const Shuffle& shuffle) {
-  static_assert(sizeof(T) % kWordBytes == 0);
-  uint32_t words[sizeof(T) / kWordBytes];
-  memcpy(words, static_cast<const void*>(&value), sizeof(T));
-#pragma unroll
-  for (uint32_t& word : words) word = shuffle(word);
-  T result;
-  memcpy(static_cast<void*>(&result), words, sizeof(T));
-  return result;
-}
-
-template <class T>
-__device__ __forceinline__ T broadcast(const T& value, int lane) {
-  return shuffled(value, [&](uint32_t word) { return __shfl_sync(kAllLanes, word, lane); });
-}
 
 // The same value. The compiler cannot see through the shuffle, so it keeps the result in a register, where
 // it would otherwise work it out anew in every step.
@@ -294,7 +274,7 @@ void clear(void* data, int64_t count, Gate gate, Queue queue);
 inline int64_t scheduler_count() { return int64_t{current_device().multiprocessors} * 4; }
 
 template <class Strip>
-void run_wavefront(const typename Strip::Params& params, const Context& context, Gate gate = {}) {
+void run_wavefront(const typename Strip::Params& params, Workspace& work, Gate gate = {}) {
   // The rows between stripes take at most this much, or one pair's; more pairs go in several launches.
   constexpr int64_t kMailBytes = int64_t{1} << 28;
   // Blocks with less shared memory than this pack well into a multiprocessor.
@@ -339,16 +319,17 @@ void run_wavefront(const typename Strip::Params& params, const Context& context,
     schedule.tasks_per_stripe = divide_up(schedule.pairs << schedule.group_bits, kWarpSize);
     schedule.tasks = schedule.tasks_per_stripe * stripes;
     const int64_t blocks = divide_up(schedule.tasks, warps);
+    Workspace passing = work.nested();
     if (stripes > 1 || blocks > most_blocks) {
       const int64_t size = 1 + divide_up(schedule.pairs * schedule.mail_per_pair, 2);
-      void* memory = context.workspace(size * int64_t{sizeof(uint4)});
-      clear(memory, size, gate, context.queue);
+      void* memory = passing.allocate<uint4>(size);
+      clear(memory, size, gate, work.queue());
       schedule.tickets = static_cast<unsigned long long*>(memory);
       schedule.mail = static_cast<uint64_t*>(memory) + 2;
     }
     launch(wavefront_kernel<Strip>,
            {smaller(blocks, most_blocks), static_cast<int>(warps * kWarpSize), shared_size * sizeof(uint4)},
-           context.queue, params, schedule);
+           work.queue(), params, schedule);
   }
 }
 

@@ -54,8 +54,7 @@ struct PositionArguments {
     if (index) {
       const Array<int32_t> starts = call.scratch<int32_t>(states.sizes[0] + 2 + hypotheses);
       int32_t* order = starts.data + states.sizes[0] + 2;
-      sort_hypotheses(groups.positions, static_cast<int32_t>(hypotheses), starts.data, order,
-                      workspace_of(call));
+      sort_hypotheses(groups.positions, static_cast<int32_t>(hypotheses), starts.data, order, call);
       groups.starts = starts.data;
       groups.order = order;
     }

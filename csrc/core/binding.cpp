@@ -52,7 +52,49 @@ std::string sizes_text(const Sizes& sizes) {
   return text + "]";
 }
 
+AtenTensorHandle new_tensor(std::span<const int64_t> shape, DType dtype, int32_t device) {
+  // No allocation comes near this many elements, and below it the strides cannot overflow.
+  constexpr int64_t kMostElements = int64_t{1} << 48;
+  std::vector<int64_t> strides(shape.size());
+  int64_t stride = 1;
+  for (size_t i = shape.size(); i-- > 0;) {
+    if (shape[i] < 0 || shape[i] > kMostElements / stride) {
+      fail("cannot make a tensor of shape ", sizes_text(shape), ": the limit is 2^48 elements");
+    }
+    strides[i] = stride;
+    stride *= larger<int64_t>(shape[i], 1);
+  }
+  const int32_t type = device >= 0 ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(static_cast<int64_t>(shape.size()), shape.data(), strides.data(),
+                               known_type(dtype).code, type, device, &handle) != AOTI_TORCH_SUCCESS) {
+    throw OutOfMemory(std::string(device >= 0 ? "CUDA" : "CPU") + " out of memory: could not allocate a " +
+                      known_type(dtype).name + " tensor of shape " + sizes_text(shape));
+  }
+  return handle;
+}
+
 }  // namespace
+
+void* Workspace::allocate_bytes(int64_t count, int64_t element_bytes) {
+  if (count == 0) return nullptr;
+  auto* tensor = new_tensor(std::array{count, element_bytes}, DType::kUInt8, device_);
+  Allocation allocation{nullptr, {tensor, [](void* handle) {
+                                    aoti_torch_delete_tensor_object(static_cast<AtenTensorHandle>(handle));
+                                  }}};
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_data_ptr(tensor, &allocation.data));
+  return allocations_.emplace_back(std::move(allocation)).data;
+}
+
+void Workspace::release(const void* data) {
+  std::erase_if(allocations_, [&](const Allocation& allocation) { return allocation.data == data; });
+}
+
+int32_t Workspace::array_size(int64_t count) {
+  require(count <= std::numeric_limits<int32_t>::max(), "the batch is too large: it needs an array of ",
+          count, " entries, and the limit is 2^31 - 1");
+  return static_cast<int32_t>(larger<int64_t>(count, -1));
+}
 
 DType dtype_of(const Tensor& tensor) {
   const auto& types = known_types();
@@ -82,20 +124,22 @@ Strided strided(const Tensor& tensor) {
 }
 
 Call::Call(const Tensor& first, const char* name)
-    : first_name_(name), device_type_(device_type(first)), device_index_(first.get_device_index()) {
+    : Workspace(backend::is_cuda() ? first.get_device_index() : -1, {}),
+      first_name_(name),
+      device_type_(device_type(first)) {
   if (!backend::is_cuda()) return;
   require(first.is_cuda(), name, ": expected a tensor on the same CUDA device as the other arguments, got ",
-          "one on ", device_text(device_type_, device_index_));
-  guard_.emplace(device_index_);
-  queue_ = backend::current_queue(device_index_);
+          "one on ", device_text(device_type_, device_));
+  guard_.emplace(device_);
+  queue_ = backend::current_queue(device_);
 }
 
 void Call::require_device(const Tensor& tensor, const char* name) const {
   const int32_t type = device_type(tensor);
   const int32_t index = tensor.get_device_index();
-  if (type == device_type_ && (index == device_index_ || !backend::is_cuda())) return;
-  fail(name, ": expected device ", device_text(device_type_, device_index_), ", where ", first_name_,
-       " is, got ", device_text(type, index));
+  if (type == device_type_ && (index == device_ || !backend::is_cuda())) return;
+  fail(name, ": expected device ", device_text(device_type_, device_), ", where ", first_name_, " is, got ",
+       device_text(type, index));
 }
 
 void Call::require_floating(const Tensor& tensor, const char* name) const {
@@ -150,35 +194,11 @@ Indices Call::indices(const OptionalTensor& tensor, const char* name, int64_t ra
 }
 
 Tensor Call::empty(std::span<const int64_t> shape, DType dtype) const {
-  // No allocation comes near this many elements, and below it the strides cannot overflow.
-  constexpr int64_t kMostElements = int64_t{1} << 48;
-  std::vector<int64_t> strides(shape.size());
-  int64_t stride = 1;
-  for (size_t i = shape.size(); i-- > 0;) {
-    if (shape[i] < 0 || shape[i] > kMostElements / stride) {
-      fail("cannot make a tensor of shape ", sizes_text(shape), ": the limit is 2^48 elements");
-    }
-    strides[i] = stride;
-    stride *= larger<int64_t>(shape[i], 1);
-  }
-  AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(static_cast<int64_t>(shape.size()), shape.data(), strides.data(),
-                               known_type(dtype).code, device_type_, device_index_,
-                               &handle) != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error(std::string(backend::is_cuda() ? "CUDA" : "CPU") +
-                             " out of memory: could not allocate a " + known_type(dtype).name +
-                             " tensor of shape " + sizes_text(shape));
-  }
-  return Tensor(handle);
+  return Tensor(new_tensor(shape, dtype, device_));
 }
 
 void Call::fill_bytes(const Tensor& tensor, int byte) const {
   backend::fill_bytes(tensor.data_ptr(), byte, tensor.numel() * tensor.element_size(), queue_);
-}
-
-void* Call::scratch_bytes(int64_t count) {
-  if (count == 0) return nullptr;
-  return scratch_.emplace_back(empty({count}, DType::kUInt8)).data_ptr();
 }
 
 FaultLog Call::fault_log() {
@@ -187,15 +207,13 @@ FaultLog Call::fault_log() {
     const char* check = std::getenv("TORCHEXT_CHECK");
     if (check == nullptr || std::string_view(check) != "1") return {};
   }
-  fault_ = scratch<Fault>(1).data;
-  backend::fill_bytes(fault_, 0, sizeof(Fault), queue_);
+  fault_ = filled<Fault>(1, 0).data;
   return {fault_};
 }
 
 std::optional<Fault> Call::fault() const {
   if (fault_ == nullptr) return std::nullopt;
-  Fault found;
-  backend::copy_to_host(&found, fault_, sizeof(Fault), queue_);
+  const Fault found = read(fault_);
   return found.kind == 0 ? std::nullopt : std::optional(found);
 }
 

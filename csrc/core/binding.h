@@ -11,11 +11,10 @@
 #include <tuple>
 #include <vector>
 
-#include "core/backend.h"
 #include "core/errors.h"
 #include "core/fault.h"
 #include "core/registration.h"
-#include "core/views.h"
+#include "core/workspace.h"
 
 namespace torchext {
 
@@ -35,12 +34,10 @@ std::string dtype_text(const Tensor& tensor);
 Strided strided(const Tensor& tensor);
 
 // One call of an operator. It selects the device of its first tensor, holds the others to that device,
-// and owns the scratch memory.
-class Call {
+// and is the workspace of its passes.
+class Call : public Workspace {
  public:
   Call(const Tensor& first, const char* name);
-
-  Queue queue() const { return queue_; }
 
   void require_device(const Tensor& tensor, const char* name) const;
   void require_floating(const Tensor& tensor, const char* name) const;
@@ -69,16 +66,6 @@ class Call {
   // Sets every byte of a contiguous tensor.
   void fill_bytes(const Tensor& tensor, int byte) const;
 
-  // Uninitialised memory that lasts until the call returns.
-  void* scratch_bytes(int64_t count);
-  template <class T>
-  Array<T> scratch(int64_t count) {
-    require(count <= std::numeric_limits<int32_t>::max(), "the batch is too large: it needs an array of ",
-            count, " entries, and the limit is 2^31 - 1");
-    return {static_cast<T*>(scratch_bytes(count * static_cast<int64_t>(sizeof(T)))),
-            static_cast<int32_t>(count)};
-  }
-
   // Where kernels report bad indices, and the first such report once they have run. On the GPU there is
   // none unless TORCHEXT_CHECK=1, because reading it waits.
   FaultLog fault_log();
@@ -89,10 +76,7 @@ class Call {
 
   const char* first_name_;
   int32_t device_type_ = 0;
-  int32_t device_index_ = 0;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
-  Queue queue_;
-  std::vector<Tensor> scratch_;
   Fault* fault_ = nullptr;
 };
 

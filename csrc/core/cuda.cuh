@@ -1,9 +1,10 @@
-// Launch helpers and warp-level exchange.
+// What the GPU offers, how kernels are launched, and exchange between the lanes of a warp.
 #pragma once
 
 #include <cuda_runtime.h>
 
 #include <cstring>
+#include <type_traits>
 
 #include "core/portable.h"
 
@@ -18,7 +19,7 @@ void check_cuda(cudaError_t status);
 struct DeviceInfo {
   int multiprocessors = 0;
   int capability = 0;         // 90 for Hopper
-  int most_shared_bytes = 0;  // for one block
+  int most_shared_bytes = 0;  // for one block, static arrays included
 };
 
 const DeviceInfo& current_device();
@@ -28,40 +29,75 @@ bool use_hopper_paths();
 
 inline cudaStream_t stream_of(Queue queue) { return static_cast<cudaStream_t>(queue.stream); }
 
-struct Grid {
-  int64_t blocks = 0;  // cut to kMostBlocks: a kernel that may need more loops over its work
-  int threads = 0;
-  size_t shared_bytes = 0;
+// What a kernel may ask of the current device.
+struct KernelLimits {
+  int shared_bytes = 0;    // besides its static arrays
+  int cluster_blocks = 1;  // however large the blocks; 1 for a device or a build without clusters
 };
 
-// Launches nothing for an empty grid, and throws if the launch fails.
-template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), Grid grid, Queue queue, const Arguments&... arguments) {
-  if (grid.blocks <= 0) return;
-  constexpr size_t kDefaultSharedBytes = size_t{40} * 1024;  // of 48 KB, which static arrays share
-  if (grid.shared_bytes > kDefaultSharedBytes) {
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    static_cast<int>(grid.shared_bytes)));
-  }
-  cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(smaller(grid.blocks, kMostBlocks)));
-  config.blockDim = dim3(grid.threads);
-  config.dynamicSmemBytes = grid.shared_bytes;
-  config.stream = stream_of(queue);
-  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
+// The first call for a kernel and a device raises its limit on shared memory to the device's. Nothing lowers
+// it.
+KernelLimits limits_of(const void* kernel);
+
+template <class... Parameters>
+KernelLimits limits_of(void (*kernel)(Parameters...)) {
+  return limits_of(reinterpret_cast<const void*>(kernel));
 }
 
-// The value held by lane (own lane ^ distance), for any type made of 32-bit words. All lanes must call it.
-template <class T>
-__device__ __forceinline__ T exchange(const T& value, int distance) {
+struct Grid {
+  int64_t blocks = 0;  // cut to kMostBlocks: a kernel that may need more loops over its work
+  int threads = 0;     // blockDim.x
+  size_t shared_bytes = 0;
+  int teams = 1;    // blockDim.y
+  int cluster = 1;  // blocks
+};
+
+// For kernels that do not loop over their work: raises beyond kMostBlocks.
+int64_t all_blocks(int64_t blocks);
+
+void launch_kernel(const void* kernel, const Grid& grid, Queue queue, const void** arguments);
+
+// Launches nothing for an empty grid, and throws if the launch fails.
+template <class... Parameters>
+void launch(void (*kernel)(Parameters...), const Grid& grid, Queue queue,
+            const std::type_identity_t<Parameters>&... arguments) {
+  const void* addresses[] = {&arguments...};
+  launch_kernel(reinterpret_cast<const void*>(kernel), grid, queue, addresses);
+}
+
+// In blocks whose rows are whole warps.
+TORCHEXT_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+// Applies a shuffle to each 32-bit word of a value. All lanes must call it, and the two below.
+template <class T, class Shuffle>
+TORCHEXT_DEVICE T shuffled(const T& value, const Shuffle& shuffle) {
   static_assert(sizeof(T) % sizeof(uint32_t) == 0);
   uint32_t words[sizeof(T) / sizeof(uint32_t)];
-  memcpy(words, &value, sizeof(T));
+  memcpy(words, static_cast<const void*>(&value), sizeof(T));
 #pragma unroll
-  for (uint32_t& word : words) word = __shfl_xor_sync(kAllLanes, word, distance);
+  for (uint32_t& word : words) word = shuffle(word);
   T result;
-  memcpy(&result, words, sizeof(T));
+  memcpy(static_cast<void*>(&result), words, sizeof(T));
   return result;
 }
+
+// The value held by lane (own lane ^ distance).
+template <class T>
+TORCHEXT_DEVICE T exchange(const T& value, int distance) {
+  return shuffled(value, [&](uint32_t word) { return __shfl_xor_sync(kAllLanes, word, distance); });
+}
+
+template <class T>
+TORCHEXT_DEVICE T broadcast(const T& value, int lane) {
+  return shuffled(value, [&](uint32_t word) { return __shfl_sync(kAllLanes, word, lane); });
+}
+
+// For a __shared__ variable of a type that has a constructor.
+template <class T>
+struct Uninitialized {
+  alignas(T) unsigned char bytes[sizeof(T)];
+
+  TORCHEXT_DEVICE T& get() { return *reinterpret_cast<T*>(bytes); }
+};
 
 }  // namespace torchext

@@ -2,7 +2,7 @@
 // nobody reads the report unless TORCHEXT_CHECK=1.
 #pragma once
 
-#include "core/portable.h"
+#include "core/atomics.h"
 
 namespace torchext {
 
@@ -17,15 +17,7 @@ struct FaultLog {
   Fault* first = nullptr;
 
   TORCHEXT_HD void report(int32_t kind, int64_t item, int64_t position, int64_t value) const {
-    if (first == nullptr) return;
-#ifdef __CUDA_ARCH__
-    if (atomicCAS(&first->kind, 0, kind) != 0) return;
-#else
-    int32_t none = 0;
-    if (!__atomic_compare_exchange_n(&first->kind, &none, kind, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
-      return;
-    }
-#endif
+    if (first == nullptr || atomic_cas(&first->kind, 0, kind) != 0) return;
     first->item = item;
     first->position = position;
     first->value = value;

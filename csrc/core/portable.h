@@ -5,12 +5,27 @@
 #include <cstdint>
 #include <limits>
 
+// TORCHEXT_HD marks code that the host calls too. The others run only where the file's steps do.
 #ifdef __CUDACC__
+#define TORCHEXT_DEVICE __device__ __forceinline__
 #define TORCHEXT_HD __host__ __device__ __forceinline__
-#define TORCHEXT_LAMBDA [=] __host__ __device__
+#define TORCHEXT_LAMBDA [=] __device__
 #else
+#define TORCHEXT_DEVICE inline
 #define TORCHEXT_HD inline
 #define TORCHEXT_LAMBDA [=]
+#endif
+
+// For a loop of constant length over an array, which stays in registers only if the loop is unrolled.
+#ifdef __CUDA_ARCH__
+#define TORCHEXT_UNROLL _Pragma("unroll")
+#define TORCHEXT_NO_UNROLL _Pragma("unroll 1")
+#elif defined(__CUDACC__)
+#define TORCHEXT_UNROLL
+#define TORCHEXT_NO_UNROLL
+#else
+#define TORCHEXT_UNROLL _Pragma("GCC unroll 16")
+#define TORCHEXT_NO_UNROLL
 #endif
 
 namespace torchext {
@@ -20,6 +35,10 @@ constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 // Pads pdf and phone tensors; PyTorch's cross-entropy ignores it.
 constexpr int64_t kPadding = -100;
+
+// What an int64 result holds where a floating-point one would be NaN. A sum of up to 2^23 of them stays
+// hugely negative, whereas two of the dtype's minimum add up to 0.
+constexpr int64_t kInvalidInteger = -(int64_t{1} << 40);
 
 // Where kernels run: PyTorch's current stream in the CUDA library, nothing in the CPU one.
 struct Queue {

@@ -131,4 +131,14 @@ TORCHEXT_HD double extended(double a, double b) {
 // scale * score, except that an impossible score stays impossible at scale 0.
 TORCHEXT_HD double scaled(double scale, double score) { return score == -kInfinity ? score : scale * score; }
 
+// Beyond this size, as when every path crosses a mask of -1e20, float64 no longer tells a total's paths
+// apart.
+constexpr double kLargestTotal = 0x1p35;
+
+// A total that is too low means no path, and one that is too high counts as NaN.
+TORCHEXT_HD double resolved(double total) {
+  if (total < -kLargestTotal) return -kInfinity;
+  return total <= kLargestTotal ? total : kNaN;
+}
+
 }  // namespace torchext

@@ -11,12 +11,8 @@
 #ifdef __CUDACC__
 #include "parallel/lanes.cuh"
 #define TORCHEXT_STEP TORCHEXT_DEVICE
-#define TORCHEXT_UNROLL _Pragma("unroll")
-#define TORCHEXT_NO_UNROLL _Pragma("unroll 1")
 #else
 #define TORCHEXT_STEP inline
-#define TORCHEXT_UNROLL
-#define TORCHEXT_NO_UNROLL
 #endif
 
 namespace torchext::matrix {

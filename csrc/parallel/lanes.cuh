@@ -4,20 +4,10 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "core/cuda.cuh"
-#include "core/errors.h"
 #include "core/views.h"
-
-#define TORCHEXT_DEVICE __device__ __forceinline__
+#include "parallel/team.cuh"
 
 namespace torchext {
-
-// For kernels that do not loop over their work.
-inline int64_t all_blocks(int64_t blocks) {
-  require(blocks <= kMostBlocks, "the batch is too large: it needs ", blocks,
-          " thread blocks, and the limit is 2^31 - 1");
-  return blocks;
-}
 
 // Bits 0 to count - 1, for any count up to 31.
 TORCHEXT_DEVICE uint32_t low_bits(int count) { return (1U << larger(count, 0)) - 1; }
@@ -178,33 +168,6 @@ TORCHEXT_DEVICE void with_elements(const Strided& view, const Body& body) {
       body(static_cast<Half*>(view.data));
     }
   }
-}
-
-struct Add {
-  template <class Value>
-  TORCHEXT_DEVICE Value operator()(Value a, Value b) const {
-    return a + b;
-  }
-};
-
-// Skips NaN.
-struct Largest {
-  template <class Real>
-  TORCHEXT_DEVICE Real operator()(Real a, Real b) const {
-    return fmax(a, b);
-  }
-};
-
-// Combines the values of each aligned run of `lanes` lanes, a power of two, and gives all of them the same
-// bits. The whole warp must call it.
-template <class Value, class Combine>
-TORCHEXT_DEVICE Value across_lanes(Value value, const Combine& combine, int lanes = kWarpSize) {
-#pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    const Value combined = combine(value, exchange(value, distance));
-    if (distance < lanes) value = combined;
-  }
-  return value;
 }
 
 }  // namespace torchext

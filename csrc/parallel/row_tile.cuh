@@ -1,4 +1,4 @@
-// One GPU thread's share of a row, and the team of threads that reduces over it.
+// One GPU thread's share of a row.
 #pragma once
 
 #include "parallel/lanes.cuh"
@@ -235,63 +235,6 @@ class Tile {
   uint32_t inside_ = 0;
   uint32_t whole_ = 0;  // the packets that lie wholly inside
   uint32_t valid_ = 0;
-};
-
-// The threads that share a row: those with one threadIdx.y, in each of a cluster's blocks. They number a
-// power of two up to a warp, or whole warps.
-// Every thread of the block, and of the cluster, must take part in every reduction.
-class Team {
- public:
-  // Two of everything, used in turn, so that a reduction needs only one barrier.
-  struct alignas(16) Storage {
-    unsigned char warps[2][kWarpSize * sizeof(TwoSums<double>)];
-    unsigned char block[2][sizeof(TwoSums<double>)];
-  };
-
-  TORCHEXT_DEVICE explicit Team(Storage& storage, int blocks = 1) : storage_(&storage), blocks_(blocks) {}
-
-  TORCHEXT_DEVICE static int threads() { return static_cast<int>(blockDim.x); }
-  TORCHEXT_DEVICE static int number() { return static_cast<int>(threadIdx.y); }
-  TORCHEXT_DEVICE static int member() { return static_cast<int>(threadIdx.x); }
-
-  template <class Value, class Combine>
-  TORCHEXT_DEVICE Value reduce(Value value, Value identity, const Combine& combine) {
-    value = across_lanes(value, combine, threads());
-    if (threads() <= kWarpSize) return value;
-    turn_ ^= 1;
-    const int lane = static_cast<int>(threadIdx.x % kWarpSize);
-    const int warps = threads() / kWarpSize;
-    Value* of_warps = reinterpret_cast<Value*>(storage_->warps[turn_]) + (number() * warps);
-    if (lane == 0) of_warps[threadIdx.x / kWarpSize] = value;
-    __syncthreads();
-    value = across_lanes(lane < warps ? of_warps[lane] : identity, combine);
-#if __CUDA_ARCH__ >= 900
-    if (blocks_ > 1) {
-      auto* of_block = reinterpret_cast<Value*>(storage_->block[turn_]);
-      if (member() == 0) *of_block = value;
-      __cluster_barrier_arrive();
-      __cluster_barrier_wait();
-      value = lane < blocks_ ? *static_cast<Value*>(__cluster_map_shared_rank(of_block, lane)) : identity;
-      value = across_lanes(value, combine);
-    }
-#endif
-    return value;
-  }
-
-  // A block must not end while another may still read its shared memory.
-  TORCHEXT_DEVICE void disband() const {
-#if __CUDA_ARCH__ >= 900
-    if (blocks_ > 1) {
-      __cluster_barrier_arrive_relaxed();
-      __cluster_barrier_wait();
-    }
-#endif
-  }
-
- private:
-  Storage* storage_;
-  [[maybe_unused]] int blocks_;
-  int turn_ = 0;
 };
 
 }  // namespace torchext

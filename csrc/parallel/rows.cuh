@@ -7,7 +7,6 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include <bit>
 #include <numeric>
 
 #include "parallel/row_tile.cuh"
@@ -261,7 +260,7 @@ __global__ void __maxnreg__((sizeof(T) == 2 && Op::kOperands > 1) ? 80 : 64)
     narrow_rows_kernel(const __grid_constant__ Op op, int64_t rows) {
   __shared__ Team::Storage storage;
   Team team(storage);
-  NarrowRow<T, Op> row(op, team, (int64_t{blockIdx.x} * blockDim.y) + threadIdx.y, rows);
+  NarrowRow<T, Op> row(op, team, Team::index(), rows);
   op(row);
 }
 
@@ -284,51 +283,19 @@ int64_t row_packets(int64_t width) {
   return divide_up(width + alignment - std::gcd(width, alignment), Packet<T>::kSize);
 }
 
-// The size of the smallest Team with at least this many threads.
-inline int team_size(int64_t threads) {
-  if (threads <= kWarpSize) return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(threads)));
-  return static_cast<int>(divide_up(threads, kWarpSize) * kWarpSize);
-}
-
-struct TeamGrid {
-  int64_t blocks = 0;
-  int threads = 0;  // of a team, in one block
-  int teams = 1;    // in a block
-  int cluster = 1;  // blocks that share their teams
-  size_t shared_bytes = 0;
-};
-
-template <class... Parameters, class... Arguments>
-void launch_teams(void (*kernel)(Parameters...), const TeamGrid& grid, Queue queue,
-                  const Arguments&... arguments) {
-  if (grid.blocks == 0) return;
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-  const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(all_blocks(grid.blocks))),
-                                  .blockDim = dim3(grid.threads, grid.teams),
-                                  .dynamicSmemBytes = grid.shared_bytes,
-                                  .stream = stream_of(queue),
-                                  .attrs = &cluster,
-                                  .numAttrs = grid.cluster > 1 ? 1U : 0U};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
-}
-
 template <class T, class Op>
 void launch_wide_rows(const Op& op, int64_t packets, Queue queue) {
-  constexpr int kMostClusterBlocks = 8;
   constexpr int64_t kGoodStash = int64_t{48} * 1024;  // leaves room for four blocks on a multiprocessor
   const auto kernel = wide_rows_kernel<T, Op>;
   const DeviceInfo& device = current_device();
   const int64_t rows = row_count(op.out);
-  const int most_stash = device.most_shared_bytes - static_cast<int>(sizeof(Team::Storage));
+  const KernelLimits limits = limits_of(kernel);
+  const int most_stash = limits.shared_bytes;
+  const int most_blocks = use_hopper_paths() ? limits.cluster_blocks : 1;
 
-  cudaFuncAttributes attributes{};
-  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
-  const bool clusters = use_hopper_paths() && attributes.ptxVersion >= 90;  // older PTX has no such code
   WidePlan plan{.packets = packets};
   const auto stash_bytes = [&] { return plan.packets * Op::kKept * static_cast<int64_t>(sizeof(uint4)); };
-  while (clusters && plan.blocks < kMostClusterBlocks &&
+  while (2 * plan.blocks <= most_blocks &&
          (stash_bytes() > kGoodStash || rows * plan.blocks < device.multiprocessors)) {
     plan.blocks *= 2;
     plan.packets = divide_up(packets, int64_t{plan.blocks} * 8) * 8;  // whole cache lines
@@ -339,13 +306,8 @@ void launch_wide_rows(const Op& op, int64_t packets, Queue queue) {
   const int64_t pieces = divide_up(plan.packets, most_threads * kFewSlots<T>);
   const int threads = larger(team_size(divide_up(plan.packets, pieces * kFewSlots<T>)), 2 * kWarpSize);
 
-  if (attributes.maxDynamicSharedSizeBytes < most_stash) {
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_stash));
-  }
-  launch_teams(
-      kernel,
-      {rows * plan.blocks, threads, 1, plan.blocks, plan.stashes ? static_cast<size_t>(stash_bytes()) : 0},
-      queue, op, plan);
+  const size_t shared_bytes = plan.stashes ? static_cast<size_t>(stash_bytes()) : 0;
+  launch(kernel, {all_blocks(rows * plan.blocks), threads, shared_bytes, 1, plan.blocks}, queue, op, plan);
 }
 
 template <class Op>
@@ -361,7 +323,8 @@ void for_each_row(const Op& op, Queue queue) {
     }
     const int threads = team_size(divide_up(packets, kRowSlots));
     const int teams = larger(kLeastBlockThreads / threads, 1);
-    launch_teams(narrow_rows_kernel<T, Op>, {divide_up(rows, teams), threads, teams}, queue, op, rows);
+    launch(narrow_rows_kernel<T, Op>, {all_blocks(divide_up(rows, teams)), threads, 0, teams}, queue, op,
+           rows);
   });
 }
 

@@ -74,8 +74,4 @@ inline void require_same_width(const Tensor& tensor, const char* name, const Ten
        other_name, " is ", dtype_text(other), ", got ", dtype_text(tensor));
 }
 
-inline Workspace workspace_of(Call& call) {
-  return {call.queue(), [&call](int64_t count) { return call.scratch_bytes(count); }};
-}
-
 }  // namespace torchext

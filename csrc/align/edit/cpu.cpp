@@ -211,7 +211,7 @@ void run(const Bundles& bundles) {
 
 }  // namespace
 
-void edit_distances(const EditParams& params, const Context& /*context*/) {
+void edit_distances(const EditParams& params, Workspace& /*work*/) {
   const Pairs& pairs = params.pairs;
   if (pairs.count() == 0) return;
   const bool shared = (pairs.all || pairs.columns.count() == 1) && pairs.rows.count() > 1;

@@ -215,14 +215,14 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize)
 
 }  // namespace
 
-void edit_distances(const EditParams& params, const Context& context) {
+void edit_distances(const EditParams& params, Workspace& work) {
   if (params.height() <= kBits && params.count() <= 2 * scheduler_count()) {
-    launch(few_pairs_kernel, {divide_up(params.count(), kMostWarps), kMostWarps * kWarpSize}, context.queue,
+    launch(few_pairs_kernel, {divide_up(params.count(), kMostWarps), kMostWarps * kWarpSize}, work.queue(),
            params);
   } else if (params.pairs.bytes()) {
-    run_wavefront<EditStrip<Nibbles>>(params, context);
+    run_wavefront<EditStrip<Nibbles>>(params, work);
   } else {
-    run_wavefront<EditStrip<Planes>>(params, context);
+    run_wavefront<EditStrip<Planes>>(params, work);
   }
 }
 

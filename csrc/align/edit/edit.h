@@ -60,6 +60,6 @@ TORCHEXT_HD int32_t sum_differences(uint64_t more, uint64_t less, int32_t rows) 
 #endif
 }
 
-void edit_distances(const EditParams& params, const Context& context);
+void edit_distances(const EditParams& params, Workspace& work);
 
 }  // namespace torchext::align

@@ -68,6 +68,6 @@ class CountStrip : public StripDefaults {
   int32_t last_row_ = 0;
 };
 
-void count_errors(const PairParams& params, const Context& context);
+void count_errors(const PairParams& params, Workspace& work);
 
 }  // namespace torchext::align

@@ -4,9 +4,9 @@
 
 namespace torchext::align {
 
-void count_errors(const PairParams& params, const Context& /*context*/) { run_strips<CountStrip>(params, 2); }
+void count_errors(const PairParams& params, Workspace& /*work*/) { run_strips<CountStrip>(params, 2); }
 
-void find_paths(Task task, const PathParams& params, const Context& /*context*/) {
+void find_paths(Task task, const PathParams& params, Workspace& /*work*/) {
   constexpr double kCellCost = 6;
   if (task == Task::kLocate) {
     run_strips<PathStrip<Task::kLocate>>(params, kCellCost);

@@ -5,18 +5,16 @@
 
 namespace torchext::align {
 
-void count_errors(const PairParams& params, const Context& context) {
-  run_wavefront<CountStrip>(params, context);
-}
+void count_errors(const PairParams& params, Workspace& work) { run_wavefront<CountStrip>(params, work); }
 
-void find_paths(Task task, const PathParams& params, const Context& context) {
+void find_paths(Task task, const PathParams& params, Workspace& work) {
   if (task == Task::kLocate) {
-    run_wavefront<PathStrip<Task::kLocate>>(params, context);
+    run_wavefront<PathStrip<Task::kLocate>>(params, work);
   } else if (task == Task::kSplit) {
-    run_wavefront<PathStrip<Task::kSplit>>(params, context);
+    run_wavefront<PathStrip<Task::kSplit>>(params, work);
   } else {
-    run_wavefront<PathStrip<Task::kTrace>>(params, context);
-    for_each(Walk{params}, params.count(), context.queue);
+    run_wavefront<PathStrip<Task::kTrace>>(params, work);
+    for_each(Walk{params}, params.count(), work.queue());
   }
 }
 

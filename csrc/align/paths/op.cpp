@@ -12,7 +12,7 @@ Tensor error_counts(const Tensor& hypotheses, const Tensor& references,
   const Side second = side_of(call, references, reference_lengths, kSpeechNames, 1);
   const Pairs pairs = pairs_of(call, first, second, false, kSpeechNames);
   Tensor counts = call.empty({3, pairs.count()}, DType::kInt64);
-  count_errors({pairs, static_cast<int64_t*>(counts.data_ptr())}, context_of(call));
+  count_errors({pairs, static_cast<int64_t*>(counts.data_ptr())}, call);
   raise_fault(call, kSpeechNames, {pairs.height(), pairs.width()});
   return counts;
 }
@@ -49,7 +49,7 @@ std::tuple<Tensor, Tensor> paths(const Tensor& a, const Tensor& b, const Optiona
   params.results = static_cast<Outcome*>(outcomes.data_ptr());
   params.operations = static_cast<uint8_t*>(operations.data_ptr());
   params.choices = static_cast<uint32_t*>(choices.data_ptr());
-  find_paths(task, params, context_of(call));
+  find_paths(task, params, call);
   raise_fault(call, kPlainNames, {first.width(), second.width()}, letters.has_value());
   return {outcomes, operations};
 }

@@ -223,6 +223,6 @@ struct Walk {
   }
 };
 
-void find_paths(Task task, const PathParams& params, const Context& context);
+void find_paths(Task task, const PathParams& params, Workspace& work);
 
 }  // namespace torchext::align

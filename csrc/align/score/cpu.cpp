@@ -270,7 +270,7 @@ bool run_pass(const ScoreParams& params, bool first) {
 
 }  // namespace
 
-void alignment_scores(const ScoreParams& params, const Context& /*context*/) {
+void alignment_scores(const ScoreParams& params, Workspace& /*work*/) {
   if (!run_pass<int16_t>(params, true) && !run_pass<int32_t>(params, false)) run_pass<int64_t>(params, false);
 }
 

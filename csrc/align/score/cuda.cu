@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kChoiceThreads)
   for (int64_t k = threadIdx.x; k < params.count(); k += kChoiceThreads) params.results[k] = kInvalid;
 }
 
-using Runner = void (*)(const ScoreParams&, const Context&, Gate);
+using Runner = void (*)(const ScoreParams&, Workspace&, Gate);
 
 template <class Cell, class Scores>
 constexpr Runner kGeneral = run_wavefront<GapStrip<Cell, kGeneralRows, Scores, false>>;
@@ -87,7 +87,7 @@ Runner uniform_runner(Cells cells, bool bytes) {
 
 }  // namespace
 
-void alignment_scores(const ScoreParams& params, const Context& context) {
+void alignment_scores(const ScoreParams& params, Workspace& work) {
   const Scoring& scoring = params.scoring;
   const bool wide_tokens = params.pairs.has(DType::kInt64);
   // A few long pairs leave schedulers idle. The general form then wins: twice the warps, and shorter steps.
@@ -97,14 +97,14 @@ void alignment_scores(const ScoreParams& params, const Context& context) {
   const bool linear = scoring.open == scoring.extend;
   const Cells narrowest = choose(params, short_form);
   if (!scoring.matrix.given) {
-    uniform_runner(narrowest, params.pairs.bytes())(params, context, {});
+    uniform_runner(narrowest, params.pairs.bytes())(params, work, {});
   } else if (scoring.range_known) {
-    matrix_runner(narrowest, linear)(params, context, {});
+    matrix_runner(narrowest, linear)(params, work, {});
   } else {
-    launch(choose_kernel, {1, kChoiceThreads}, context.queue, params, short_form, params.chosen);
+    launch(choose_kernel, {1, kChoiceThreads}, work.queue(), params, short_form, params.chosen);
     for (const Cells cells : {Cells::kPacked, Cells::kShort32, Cells::kGeneral32, Cells::kGeneral64}) {
       if (cells < narrowest || (cells == Cells::kGeneral32 && short_form)) continue;
-      matrix_runner(cells, linear)(params, context, {params.chosen, static_cast<int32_t>(cells)});
+      matrix_runner(cells, linear)(params, work, {params.chosen, static_cast<int32_t>(cells)});
     }
   }
 }

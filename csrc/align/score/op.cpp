@@ -39,10 +39,10 @@ Tensor scores(const Tensor& a, const Tensor& b, const OptionalTensor& a_lengths,
 
   const PairParams params{pairs, static_cast<int64_t*>(result.data_ptr())};
   if (!matrix && !scoring.local && match == 0 && scoring.mismatch == -open && open == extend) {
-    edit_distances({params, -sign * open}, context_of(call));
+    edit_distances({params, -sign * open}, call);
   } else {
     int32_t* chosen = scoring.range_known ? nullptr : call.scratch<int32_t>(1).data;
-    alignment_scores({params, scoring, sign, chosen}, context_of(call));
+    alignment_scores({params, scoring, sign, chosen}, call);
   }
   raise_fault(call, names, {first.width(), second.width()}, letters.has_value());
   return result;

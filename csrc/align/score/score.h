@@ -50,6 +50,6 @@ struct alignas(2 * sizeof(Cell)) ScoreCarry {
   Cell down;
 };
 
-void alignment_scores(const ScoreParams& params, const Context& context);
+void alignment_scores(const ScoreParams& params, Workspace& work);
 
 }  // namespace torchext::align

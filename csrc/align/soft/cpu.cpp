@@ -3,7 +3,7 @@
 
 namespace torchext::align {
 
-void soft_sweep(const SoftParams& params, const Context& /*context*/) {
+void soft_sweep(const SoftParams& params, Workspace& /*work*/) {
   constexpr double kCellCost = 40;
   run_strips<SoftStrip>(params, kCellCost);
 }

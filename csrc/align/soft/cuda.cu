@@ -3,8 +3,6 @@
 
 namespace torchext::align {
 
-void soft_sweep(const SoftParams& params, const Context& context) {
-  run_wavefront<SoftStrip>(params, context);
-}
+void soft_sweep(const SoftParams& params, Workspace& work) { run_wavefront<SoftStrip>(params, work); }
 
 }  // namespace torchext::align

@@ -35,7 +35,7 @@ Tensor forward(const Tensor& similarity, const OptionalTensor& a_lengths, const 
   SoftParams params = params_of(call, similarity, a_lengths, b_lengths, open, extend, temperature, local);
   Tensor scores = call.empty({params.count()}, widened(params.similarity.dtype));
   params.scores = {strided(scores)};
-  soft_sweep(params, context_of(call));
+  soft_sweep(params, call);
   raise_fault(call, kPlainNames, {params.height(), params.width()});
   return scores;
 }
@@ -52,10 +52,9 @@ Tensor backward(const Tensor& grad, const Tensor& similarity, const OptionalTens
   const Tensor weights = call.empty({gradient.numel() + params.count()}, DType::kFloat64);
   params.prefixes = static_cast<double*>(weights.data_ptr());
   params.totals = params.prefixes + gradient.numel();
-  const Context context = context_of(call);
   for (const Sweep sweep : {Sweep::kPrefixes, Sweep::kSuffixes}) {
     params.sweep = sweep;
-    soft_sweep(params, context);
+    soft_sweep(params, call);
   }
   raise_fault(call, kPlainNames, {params.height(), params.width()});
   return gradient;

@@ -152,6 +152,6 @@ class SoftStrip : public StripDefaults {
   Weight ends_ = Weight::zero();  // of the local paths that end in this strip
 };
 
-void soft_sweep(const SoftParams& params, const Context& context);
+void soft_sweep(const SoftParams& params, Workspace& work);
 
 }  // namespace torchext::align

@@ -48,6 +48,6 @@ struct EnergyGradients : SharedStates {
   Reals grad_v;
 };
 
-void energy_gradients(const EnergyGradients& op, const Workspace& workspace);
+void energy_gradients(const EnergyGradients& op, Workspace& work);
 
 }  // namespace torchext::attention

@@ -48,16 +48,16 @@ void sentence_gradients(const EnergyGradients& op, const CpuTask& task, double* 
 
 }  // namespace
 
-void energy_gradients(const EnergyGradients& op, const Workspace& workspace) {
+void energy_gradients(const EnergyGradients& op, Workspace& work) {
   const int64_t sentences = op.states.sizes[0];
-  auto* partials = workspace.allocate<double>(sentences * op.depth());
+  auto* partials = work.allocate<double>(sentences * op.depth());
   dispatch_wide(op.states.dtype, [&]<class Real>() {
     for_each_task(op, op.groups.hypotheses, op.depth(), kCpuColumns, [&](const CpuTask& task) {
       if (task.group == sentences) return;
       sentence_gradients<Real>(op, task, partials + (task.group * op.depth()) + task.begin);
     });
   });
-  add_partial_sums(partials, sentences, op.depth(), op.grad_v, workspace.queue);
+  add_partial_sums(partials, sentences, op.depth(), op.grad_v, work.queue());
 }
 
 }  // namespace torchext::attention

@@ -192,7 +192,7 @@ int span_for(const EnergyGradients& op) {
 
 }  // namespace
 
-void energy_gradients(const EnergyGradients& op, const Workspace& workspace) {
+void energy_gradients(const EnergyGradients& op, Workspace& work) {
   const int span = span_for(op);
   const int64_t tiles = divide_up(op.depth(), kThreads);
   const int64_t spans = larger<int64_t>(divide_up(op.length(), span), 1);
@@ -204,11 +204,11 @@ void energy_gradients(const EnergyGradients& op, const Workspace& workspace) {
     const bool direct = spans == 1 && op.grad_query.dtype == dtype_of<Real>();
     const GradientPlan<Real> plan{
         static_cast<unsigned>(tiles), static_cast<unsigned>(spans), span,
-        direct ? op.grad_query.at<Real>(0) : workspace.allocate<Real>(spans * query_count),
-        workspace.allocate<Real>(parts * op.depth())};
-    launch(energy_gradients_kernel<T>, grid, workspace.queue, op, plan);
-    if (!direct) add_partial_sums(plan.grad_queries, spans, query_count, op.grad_query, workspace.queue);
-    add_partial_sums(plan.grad_v, parts, op.depth(), op.grad_v, workspace.queue);
+        direct ? op.grad_query.at<Real>(0) : work.allocate<Real>(spans * query_count),
+        work.allocate<Real>(parts * op.depth())};
+    launch(energy_gradients_kernel<T>, grid, work.queue(), op, plan);
+    if (!direct) add_partial_sums(plan.grad_queries, spans, query_count, op.grad_query, work.queue());
+    add_partial_sums(plan.grad_v, parts, op.depth(), op.grad_v, work.queue());
   });
 }
 

@@ -46,7 +46,7 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad, const Tensor& qu
                     {strided(grad_query)},
                     {strided(grad_keys)},
                     {strided(grad_v)}},
-                   workspace_of(call));
+                   call);
   raise_fault(call, shared.groups.positions);
   return {grad_query, grad_keys, grad_v};
 }

@@ -100,6 +100,6 @@ struct BeamStep {
   }
 };
 
-void beam_step(const BeamStep& op, const Workspace& workspace);
+void beam_step(const BeamStep& op, Workspace& work);
 
 }  // namespace torchext::attention

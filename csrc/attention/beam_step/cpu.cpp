@@ -76,11 +76,11 @@ void select(const BeamStep& op, int64_t sentence, const ChunkSummary<Real>* summ
 
 }  // namespace
 
-void beam_step(const BeamStep& op, const Workspace& workspace) {
+void beam_step(const BeamStep& op, Workspace& work) {
   const int64_t sentences = op.logits.sizes[0];
   const int64_t chunks = op.beams() * op.row_chunks();
   dispatch_wide(op.logits.dtype, [&]<class Real>() {
-    auto* summaries = workspace.allocate<ChunkSummary<Real>>(sentences * chunks);
+    auto* summaries = work.allocate<ChunkSummary<Real>>(sentences * chunks);
     parallel_lines(sentences * chunks, kChunkTokens, [&](int64_t begin, int64_t end) {
       Line<Real> line;
       for (int64_t i = begin; i < end; ++i) {

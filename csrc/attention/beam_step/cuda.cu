@@ -212,16 +212,15 @@ __global__ void __launch_bounds__(kSelectThreads)
 
 }  // namespace
 
-void beam_step(const BeamStep& op, const Workspace& workspace) {
+void beam_step(const BeamStep& op, Workspace& work) {
   const int64_t sentences = op.logits.sizes[0];
   const int64_t chunks = sentences * op.beams() * op.row_chunks();
   dispatch_floating(op.logits.dtype, [&]<class T>() {
-    auto* summaries = workspace.allocate<ChunkSummary<Wide<T>>>(chunks);
-    launch(summary_kernel<T>, {divide_up(chunks, kSummaryWarps), kSummaryWarps * kWarpSize}, workspace.queue,
-           op, static_cast<unsigned>(op.row_chunks()), static_cast<unsigned>(chunks), summaries);
-    launch(select_kernel<T>, {sentences, kSelectThreads}, workspace.queue, op,
-           static_cast<int>(op.row_chunks()), summaries,
-           workspace.allocate<Hypothesis>(sentences * op.beams()));
+    auto* summaries = work.allocate<ChunkSummary<Wide<T>>>(chunks);
+    launch(summary_kernel<T>, {divide_up(chunks, kSummaryWarps), kSummaryWarps * kWarpSize}, work.queue(), op,
+           static_cast<unsigned>(op.row_chunks()), static_cast<unsigned>(chunks), summaries);
+    launch(select_kernel<T>, {sentences, kSelectThreads}, work.queue(), op, static_cast<int>(op.row_chunks()),
+           summaries, work.allocate<Hypothesis>(sentences * op.beams()));
   });
 }
 

@@ -53,7 +53,7 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& logits, const Tensor& b
   op.scores = {strided(scores)};
   op.parents = static_cast<int64_t*>(parents.data_ptr());
   op.tokens = static_cast<int64_t*>(tokens.data_ptr());
-  beam_step(op, workspace_of(call));
+  beam_step(op, call);
   return {scores, parents, tokens};
 }
 

@@ -8,7 +8,7 @@ namespace torchext::attention {
 
 // A counting sort.
 void sort_hypotheses(const Positions& positions, int32_t hypotheses, int32_t* starts, int32_t* order,
-                     const Workspace& /*workspace*/) {
+                     Workspace& /*work*/) {
   const int64_t size = positions.sentences + 2;
   std::vector<int64_t> sentences(hypotheses);
   std::fill_n(starts, size, 0);

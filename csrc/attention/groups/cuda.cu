@@ -71,17 +71,17 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void sort_hypotheses(const Positions& positions, int32_t hypotheses, int32_t* starts, int32_t* order,
-                     const Workspace& workspace) {
-  const Queue queue = workspace.queue;
+                     Workspace& work) {
+  const Queue queue = work.queue();
   const int64_t size = positions.sentences + 2;
   if (hypotheses * (hypotheses + size) <= kMostComparisons) {
     launch(rank_kernel, {divide_up(hypotheses + size, kThreads / kWarpSize), kThreads}, queue, positions,
            hypotheses, starts, order);
     return;
   }
-  auto* sentences = workspace.allocate<uint32_t>(hypotheses);
-  auto* sorted = workspace.allocate<uint32_t>(hypotheses);
-  auto* numbers = workspace.allocate<int32_t>(hypotheses);
+  auto* sentences = work.allocate<uint32_t>(hypotheses);
+  auto* sorted = work.allocate<uint32_t>(hypotheses);
+  auto* numbers = work.allocate<int32_t>(hypotheses);
   launch(pair_kernel, {divide_up(hypotheses, kThreads), kThreads}, queue, positions, hypotheses, sentences,
          numbers);
   const auto bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(size)));
@@ -91,7 +91,7 @@ void sort_hypotheses(const Positions& positions, int32_t hypotheses, int32_t* st
                                                0, bits, stream_of(queue)));
   };
   sort(nullptr);  // only sets `bytes`
-  sort(workspace.allocate_bytes(static_cast<int64_t>(bytes)));
+  sort(work.allocate<char>(static_cast<int64_t>(bytes)));
   launch(start_kernel, {divide_up(size, kThreads), kThreads}, queue, sorted, hypotheses, size, starts);
 }
 

@@ -21,6 +21,6 @@ struct Groups {
 };
 
 void sort_hypotheses(const Positions& positions, int32_t hypotheses, int32_t* starts, int32_t* order,
-                     const Workspace& workspace);
+                     Workspace& work);
 
 }  // namespace torchext::attention

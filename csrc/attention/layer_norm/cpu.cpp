@@ -7,8 +7,7 @@ template void for_each_row(const attention::LayerNorm&, Queue);
 template void for_each_row(const attention::LayerNormGradient&, Queue);
 
 // The rows are cut into parts by their shape alone, so the sums do not depend on the number of threads.
-void attention::layer_norm_gradients(const LayerNormGradient& op, const Reals& parameters,
-                                     const Workspace& workspace) {
+void attention::layer_norm_gradients(const LayerNormGradient& op, const Reals& parameters, Workspace& work) {
   constexpr int64_t kMostParts = 64;
   constexpr int64_t kLeastRows = 32;
   const int64_t rows = row_count(op.out);
@@ -16,7 +15,7 @@ void attention::layer_norm_gradients(const LayerNormGradient& op, const Reals& p
   if (width == 0) return;
   const int64_t part_rows = larger(divide_up(rows, kMostParts), kLeastRows);
   const int64_t parts = divide_up(rows, part_rows);
-  auto* partials = workspace.allocate<double>(parts * 2 * width);
+  auto* partials = work.allocate<double>(parts * 2 * width);
   dispatch_wide(op.out.dtype, [&]<class Real>() {
     parallel_lines(parts, part_rows * width, [&](int64_t begin, int64_t end) {
       CpuRow<Real> row(op.out);
@@ -31,7 +30,7 @@ void attention::layer_norm_gradients(const LayerNormGradient& op, const Reals& p
       }
     });
   });
-  add_partial_sums(partials, parts, 2 * width, parameters, workspace.queue);
+  add_partial_sums(partials, parts, 2 * width, parameters, work.queue());
 }
 
 }  // namespace torchext

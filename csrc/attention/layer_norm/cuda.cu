@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(kColumnThreads)
 }
 
 template <class T>
-void fused_gradients(const LayerNormGradient& op, const Reals& parameters, const Workspace& workspace) {
+void fused_gradients(const LayerNormGradient& op, const Reals& parameters, Workspace& work) {
   constexpr int kLeastThreads = 256;
   const int64_t width = row_width(op.out);
   const int threads = team_size(divide_up(width, int64_t{Packet<T>::kSize} * kFewSlots<T>));
@@ -169,13 +169,13 @@ void fused_gradients(const LayerNormGradient& op, const Reals& parameters, const
   const int64_t resident =
       int64_t{current_device().multiprocessors} * (kMostFusedThreads / (teams * threads));
   const int64_t blocks = smaller(divide_up(row_count(op.out), teams), resident);
-  auto* partials = workspace.allocate<Wide<T>>(blocks * 2 * width);
-  launch_teams(fused_gradients_kernel<T>, {blocks, threads, teams}, workspace.queue, op, partials);
-  add_partial_sums(partials, blocks, 2 * width, parameters, workspace.queue);
+  auto* partials = work.allocate<Wide<T>>(blocks * 2 * width);
+  launch(fused_gradients_kernel<T>, {blocks, threads, 0, teams}, work.queue(), op, partials);
+  add_partial_sums(partials, blocks, 2 * width, parameters, work.queue());
 }
 
 template <class T>
-void separate_gradients(const LayerNormGradient& op, const Reals& parameters, const Workspace& workspace) {
+void separate_gradients(const LayerNormGradient& op, const Reals& parameters, Workspace& work) {
   constexpr int64_t kLeastRows = 32;
   constexpr int64_t kThreadsEach = 2048;  // fills a multiprocessor
   const int64_t rows = row_count(op.out);
@@ -183,16 +183,16 @@ void separate_gradients(const LayerNormGradient& op, const Reals& parameters, co
   const int64_t wanted_parts = divide_up(current_device().multiprocessors * kThreadsEach, width);
   const int64_t part_rows = larger(divide_up(rows, wanted_parts), kLeastRows);
   const int64_t parts = divide_up(rows, part_rows);
-  auto* partials = workspace.allocate<Wide<T>>(parts * 2 * width);
-  for_each_row(op, workspace.queue);
+  auto* partials = work.allocate<Wide<T>>(parts * 2 * width);
+  for_each_row(op, work.queue());
   launch(parameter_gradients_kernel<T>, {divide_up(parts * width, kColumnThreads), kColumnThreads},
-         workspace.queue, op, part_rows, partials);
-  add_partial_sums(partials, parts, 2 * width, parameters, workspace.queue);
+         work.queue(), op, part_rows, partials);
+  add_partial_sums(partials, parts, 2 * width, parameters, work.queue());
 }
 
 }  // namespace
 
-void layer_norm_gradients(const LayerNormGradient& op, const Reals& parameters, const Workspace& workspace) {
+void layer_norm_gradients(const LayerNormGradient& op, const Reals& parameters, Workspace& work) {
   const int64_t width = row_width(op.out);
   if (width == 0) return;
   dispatch_floating(op.out.dtype, [&]<class T>() {
@@ -204,9 +204,9 @@ void layer_norm_gradients(const LayerNormGradient& op, const Reals& parameters, 
     };
     if (in_packets(op.x) && in_packets(op.grad) && width % kSize == 0 &&
         width <= kSize * kFewSlots<T> * kMostFusedThreads) {
-      fused_gradients<T>(op, parameters, workspace);
+      fused_gradients<T>(op, parameters, work);
     } else {
-      separate_gradients<T>(op, parameters, workspace);
+      separate_gradients<T>(op, parameters, work);
     }
   });
 }

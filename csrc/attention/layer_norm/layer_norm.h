@@ -94,6 +94,6 @@ struct LayerNormGradient : LayerNormRows {
 };
 
 // Also fills `parameters`, [2, width], with the sums over rows of grad * normalised x and of grad.
-void layer_norm_gradients(const LayerNormGradient& op, const Reals& parameters, const Workspace& workspace);
+void layer_norm_gradients(const LayerNormGradient& op, const Reals& parameters, Workspace& work);
 
 }  // namespace torchext::attention

@@ -53,7 +53,7 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const Tensor& x, const O
       call.empty({with_parameters ? 2 : 0, row_width(input.view())}, alike ? dtype_of(*weight) : wide);
   const LayerNormGradient op{{out.view(), input.view(), view_of(weights), moments.data_ptr()}, grads.view()};
   if (with_parameters) {
-    layer_norm_gradients(op, {strided(parameters)}, workspace_of(call));
+    layer_norm_gradients(op, {strided(parameters)}, call);
   } else {
     for_each_row(op, call.queue());
   }

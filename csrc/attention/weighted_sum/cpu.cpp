@@ -5,7 +5,7 @@ namespace torchext::attention {
 
 template void pair_sums(const PairSums<Product>&, Queue);
 
-void weighted_sum(const WeightedSum& op, const Workspace& /*workspace*/) {
+void weighted_sum(const WeightedSum& op, Workspace& /*work*/) {
   constexpr int64_t kRun = 256;  // positions summed in Real before the sum moves to float64
   dispatch_wide(op.states.dtype, [&]<class Real>() {
     for_each_task(op, kCpuMembers, op.depth(), kCpuColumns, [&](const CpuTask& task) {

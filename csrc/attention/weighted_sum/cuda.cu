@@ -186,7 +186,7 @@ __global__ void __launch_bounds__(kBlockThreads, sizeof(T) == 8 ? 1 : kGradientB
 
 }  // namespace
 
-void weighted_sum(const WeightedSum& op, const Workspace& workspace) {
+void weighted_sum(const WeightedSum& op, Workspace& work) {
   const int64_t tiles = divide_up(op.depth(), kWarpColumns);
   const int64_t spans = larger<int64_t>(divide_up(op.length(), kSpan), 1);
   const int64_t shares = shares_of(op.groups);
@@ -198,16 +198,16 @@ void weighted_sum(const WeightedSum& op, const Workspace& workspace) {
                      static_cast<unsigned>(shares)};
   dispatch_floating(op.states.dtype, [&]<class T>() {
     if (spans == 1) {
-      launch(weighted_sum_kernel<T>, grid, workspace.queue, op, plan);
+      launch(weighted_sum_kernel<T>, grid, work.queue(), op, plan);
       return;
     }
     const int64_t count = op.groups.hypotheses * op.depth();
-    auto* partials = workspace.allocate<Wide<T>>(spans * count);
+    auto* partials = work.allocate<Wide<T>>(spans * count);
     WeightedSum partial = op;
     partial.out.data = partials;
     partial.out.dtype = dtype_of<Wide<T>>();
-    launch(weighted_sum_kernel<T>, grid, workspace.queue, partial, plan);
-    add_partial_sums(partials, spans, count, op.out, workspace.queue);
+    launch(weighted_sum_kernel<T>, grid, work.queue(), partial, plan);
+    add_partial_sums(partials, spans, count, op.out, work.queue());
   });
 }
 

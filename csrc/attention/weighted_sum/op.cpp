@@ -18,7 +18,7 @@ Tensor forward(const Tensor& weights, const Tensor& values, const OptionalTensor
   Call call(values, "values");
   const SharedStates shared = check_inputs(call, weights, values, {lengths, mask, index});
   const Tensor out = call.empty({shared.groups.hypotheses, shared.depth()}, shared.states.dtype);
-  if (out.numel() > 0) weighted_sum({shared, {strided(weights)}, {strided(out)}}, workspace_of(call));
+  if (out.numel() > 0) weighted_sum({shared, {strided(weights)}, {strided(out)}}, call);
   raise_fault(call, shared.groups.positions);
   return out;
 }

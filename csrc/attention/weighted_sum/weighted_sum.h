@@ -28,7 +28,7 @@ struct Product {
   }
 };
 
-void weighted_sum(const WeightedSum& op, const Workspace& workspace);
+void weighted_sum(const WeightedSum& op, Workspace& work);
 void value_gradient(const ValueGradient& op, Queue queue);
 
 }  // namespace torchext::attention

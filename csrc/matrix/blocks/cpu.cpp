@@ -56,7 +56,7 @@ Tensor in_float64(const Strided& view) {
 
 }  // namespace
 
-void multiply(std::span<const Product> products, const Workspace& /*workspace*/) {
+void multiply(std::span<const Product> products, Workspace& /*work*/) {
   const bool widen = !products.empty() && products[0].a.dtype == DType::kFloat32 && rounds_operands();
   for (const auto& [a, b, c] : products) {
     Tensor result = tensor_of(c);

@@ -115,10 +115,10 @@ std::vector<Batch> batches_of(std::span<const Product> products) {
 }
 
 template <class Real, class Gemm>
-void multiply_batch(const Blas& blas, const Batch& batch, const Workspace& workspace, Gemm* gemm) {
+void multiply_batch(const Blas& blas, const Batch& batch, Workspace& work, Queue queue, Gemm* gemm) {
   int64_t total = 0;
   for (const Product* product : batch) total += product->a.sizes[0];
-  void** addresses = workspace.allocate<void*>(3 * total);
+  void** addresses = work.allocate<void*>(3 * total);
   AddressLists all{};
   int64_t first = 0;
   for (size_t n = 0; n < batch.size(); ++n) {
@@ -133,7 +133,7 @@ void multiply_batch(const Blas& blas, const Batch& batch, const Workspace& works
     first += list.count;
     const auto filled = static_cast<int64_t>(n % AddressLists::kMost) + 1;
     if (filled == AddressLists::kMost || n + 1 == batch.size()) {
-      launch(write_addresses, {filled, kAddressThreads}, workspace.queue, all, addresses, total);
+      launch(write_addresses, {filled, kAddressThreads}, queue, all, addresses, total);
     }
   }
   const auto& [a, b, c] = *batch[0];
@@ -145,13 +145,13 @@ void multiply_batch(const Blas& blas, const Batch& batch, const Workspace& works
                   leading_dimension(c), total));
 }
 
-void multiply_batch(const Blas& blas, const Batch& batch, const Workspace& workspace) {
+void multiply_batch(const Blas& blas, const Batch& batch, Workspace& work, Queue queue) {
   if (batch.size() == 1) {
     multiply_one(blas, *batch[0]);
   } else if (batch[0]->a.dtype == DType::kFloat32) {
-    multiply_batch<float>(blas, batch, workspace, cublasSgemmBatched_64);
+    multiply_batch<float>(blas, batch, work, queue, cublasSgemmBatched_64);
   } else {
-    multiply_batch<double>(blas, batch, workspace, cublasDgemmBatched_64);
+    multiply_batch<double>(blas, batch, work, queue, cublasDgemmBatched_64);
   }
 }
 
@@ -205,23 +205,23 @@ class Branches {
 
 }  // namespace
 
-void multiply(std::span<const Product> products, const Workspace& workspace) {
+void multiply(std::span<const Product> products, Workspace& work) {
   if (products.empty()) return;
   const Blas blas;
   const std::vector<Batch> batches = batches_of(products);
   if (batches.size() <= 2) {
-    for (const Batch& batch : batches) multiply_batch(blas, batch, workspace);
+    for (const Batch& batch : batches) multiply_batch(blas, batch, work, work.queue());
     return;
   }
   constexpr int64_t kBlasBytes = int64_t{1} << 20;  // for each branch's cuBLAS workspace
   const size_t count = std::min(batches.size(), Branches::kMost);
-  char* memory = workspace.allocate<char>(static_cast<int64_t>(count) * kBlasBytes);
-  const Branches branches(stream_of(workspace.queue), count);
+  char* memory = work.allocate<char>(static_cast<int64_t>(count) * kBlasBytes);
+  const Branches branches(stream_of(work.queue()), count);
   for (size_t branch = 0; branch < count; ++branch) {
     check_blas(cublasSetStream(blas, branches[branch]));
     check_blas(cublasSetWorkspace(blas, memory + (branch * kBlasBytes), kBlasBytes));
-    const Workspace own{{branches[branch]}, workspace.allocate_bytes};
-    for (size_t n = branch; n < batches.size(); n += count) multiply_batch(blas, batches[n], own);
+    for (size_t n = branch; n < batches.size(); n += count)
+      multiply_batch(blas, batches[n], work, {branches[branch]});
   }
 }
 

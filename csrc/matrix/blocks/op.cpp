@@ -30,7 +30,7 @@ class Products {
   // `result` holds every c.
   void run(Call& call, const Tensor& result) const {
     if (leaves_gaps_) call.fill_bytes(result, 0);
-    multiply(list_, workspace_of(call));
+    multiply(list_, call);
   }
 
  private:

@@ -33,6 +33,6 @@ inline int64_t element_bytes(DType dtype) {
   return dtype == DType::kFloat64 ? 8 : (dtype == DType::kFloat32 ? 4 : 2);
 }
 
-void multiply(std::span<const Product> products, const Workspace& workspace);
+void multiply(std::span<const Product> products, Workspace& work);
 
 }  // namespace torchext::matrix

@@ -107,7 +107,7 @@ Tensor sum_ranges_backward(const Tensor& grad, const Tensor& ranges, int64_t wid
   const Stack out = resized(call, in, false, width);
   if (out.tensor.numel() == 0) return out.tensor;
   const int64_t bytes = width * static_cast<int64_t>(sizeof(Holders));
-  auto* holders = static_cast<Holders*>(call.scratch_bytes(bytes));
+  auto* holders = static_cast<Holders*>(static_cast<void*>(call.allocate<char>(bytes)));
   backend::fill_bytes(holders, 0, bytes, call.queue());
   for_each(FindHolders{checked, holders}, in.columns() * FindHolders::kSharers, call.queue());
   for_each_cell(SumRangesGradient{in.view, out.view, checked, holders}, call.queue());

@@ -129,7 +129,7 @@ std::tuple<Tensor, Tensor> sparse_likelihood_backward(const OptionalTensor& grad
   }
   const int bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(count * 3)));
   const auto bytes = static_cast<int64_t>((count * sizeof(Followers)) + (sizeof(uint32_t) << bits));
-  auto* followers = static_cast<Followers*>(call.scratch_bytes(bytes));
+  auto* followers = static_cast<Followers*>(static_cast<void*>(call.allocate<char>(bytes)));
   backend::fill_bytes(followers, 0, bytes, call.queue());
   meet.table = {call.scratch<Record>(count).data, followers, reinterpret_cast<uint32_t*>(followers + count),
                 bits};

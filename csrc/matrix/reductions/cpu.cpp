@@ -74,13 +74,13 @@ void for_each_group(const Op& op, Queue /*queue*/) {
   });
 }
 
-void diag_matmul_by_squares(const DiagMatmul& op, const Workspace& workspace) {
+void diag_matmul_by_squares(const DiagMatmul& op, Workspace& work) {
   constexpr int64_t kPart = 128;  // columns: the cache lines that they touch last until the next rows
   const int64_t parts = divide_up(op.a.sizes[2], kPart);
   const int64_t count = op.a.sizes[0] * op.a.sizes[1];
   const Cells cells(parts, op.a.sizes[0], divide_up(op.a.sizes[1], kRun));
   dispatch_floating(op.a.dtype, [&]<class T>() {
-    auto* partials = workspace.allocate<Wide<T>>(parts * count);
+    auto* partials = work.allocate<Wide<T>>(parts * count);
     parallel_for(cells.count, kStepGrain / kPart, [&](int64_t begin, int64_t end) {
       for (int64_t index = begin; index < end; ++index) {
         const auto [part, i, square] = cells[index];
@@ -89,7 +89,7 @@ void diag_matmul_by_squares(const DiagMatmul& op, const Workspace& workspace) {
         op.store(partials, part, i, square * kRun, sums);
       }
     });
-    add_partial_sums(partials, parts, count, op.out, workspace.queue);
+    add_partial_sums(partials, parts, count, op.out, work.queue());
   });
 }
 

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kSquareThreads)
 
 }  // namespace
 
-void diag_matmul_by_squares(const DiagMatmul& op, const Workspace& workspace) {
+void diag_matmul_by_squares(const DiagMatmul& op, Workspace& work) {
   // Enough blocks that the last ones to finish do not matter, and sums short enough for float32.
   constexpr int64_t kBlocks = 4096;
   constexpr int64_t kMostSteps = 64;
@@ -44,10 +44,10 @@ void diag_matmul_by_squares(const DiagMatmul& op, const Workspace& workspace) {
   const int64_t parts = divide_up(op.a.sizes[2], part_width);
   const Cells blocks(op.a.sizes[0], bands, parts);
   dispatch_floating(op.a.dtype, [&]<class T>() {
-    auto* partials = workspace.allocate<Wide<T>>(2 * parts * count);
-    launch(diag_squares_kernel<T>, {all_blocks(blocks.count), kSquareThreads}, workspace.queue, op, blocks,
+    auto* partials = work.allocate<Wide<T>>(2 * parts * count);
+    launch(diag_squares_kernel<T>, {all_blocks(blocks.count), kSquareThreads}, work.queue(), op, blocks,
            part_width, partials);
-    add_partial_sums(partials, 2 * parts, count, op.out, workspace.queue);
+    add_partial_sums(partials, 2 * parts, count, op.out, work.queue());
   });
 }
 

@@ -67,7 +67,7 @@ struct DiagMatmul {
   }
 };
 
-void diag_matmul_by_squares(const DiagMatmul& op, const Workspace& workspace);
+void diag_matmul_by_squares(const DiagMatmul& op, Workspace& work);
 
 // The gradient: out = in * factors, where `factors` is constant along rows or along columns. Each run of 64
 // steps covers a tile of 32 by 32.

@@ -91,7 +91,7 @@ Tensor diag_matmul(const Tensor& a, const Tensor& b, bool wide) {
   // A row that is a group has one thread block at most, so a few very long rows are better cut in parts.
   const bool few_and_long = left.count() * left.rows() < 64 && left.columns() > (1 << 16);
   if (left.columns() > 0 && (lies_along_columns(left.view) || lies_along_columns(flipped) || few_and_long)) {
-    diag_matmul_by_squares({left.view, flipped, out.view}, workspace_of(call));
+    diag_matmul_by_squares({left.view, flipped, out.view}, call);
   } else {
     GroupDot<false> op{groups_of(left.view, 1, left.columns())};
     op.b = flipped;
