@@ -1,6 +1,6 @@
 """Loss modules and layers."""
 
-from torchext.nn._graph import LatticeFreeMMILoss
+from torchext.nn._graph import GraphBuffer, LatticeFreeMMILoss
 from torchext.nn._lattice import MMILoss, MPFELoss, SMBRLoss
 from torchext.nn._matrix import BlockDiagonalLinear, GroupPNorm, Splice
 from torchext.nn._mwer import MWERLoss
@@ -9,6 +9,7 @@ from torchext.nn.attention import AdditiveAttention, LayerNorm
 __all__ = [
     "AdditiveAttention",
     "BlockDiagonalLinear",
+    "GraphBuffer",
     "GroupPNorm",
     "LatticeFreeMMILoss",
     "LayerNorm",
