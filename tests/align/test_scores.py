@@ -270,7 +270,9 @@ def test_lists(device):
     codes = torch.tensor([[97, 98, 99]], device=device)
     assert align.edit_distance(codes, ["abc", "é"], [2]).tolist() == [1, 2]
     assert (
-        align.global_score([b"\0\1"], [b"\0\1"], matrix=torch.eye(2, dtype=torch.int64), device=device).item()
+        align.global_score(
+            [b"\0\1"], [b"\0\1"], matrix=torch.eye(2, dtype=torch.int64), gap_open=1, device=device
+        ).item()
         == 2
     )
 
@@ -329,16 +331,16 @@ ROW = torch.zeros(2, 3, dtype=torch.int64)
 )
 def test_bad_arguments(arguments, options, error, message):
     with pytest.raises(error, match=message):
-        align.global_score(*arguments, **options)
+        align.global_score(*arguments, **{"gap_open": 1} | options)
 
 
 @pytest.mark.cuda
 def test_a_matrix_on_the_gpu_whose_sums_overflow(monkeypatch):
     a, matrix = ROW.cuda(), torch.full((1, 1), 2**62, device="cuda")
-    assert align.global_score(a, a, matrix=matrix).tolist() == [-(2**63)] * 2
+    assert align.global_score(a, a, matrix=matrix, gap_open=1).tolist() == [-(2**40)] * 2
     monkeypatch.setenv("TORCHEXT_CHECK", "1")
     with pytest.raises(ValueError, match=r"matrix: expected entries whose sums stay below 2\^55"):
-        align.global_score(a, a, matrix=matrix)
+        align.global_score(a, a, matrix=matrix, gap_open=1)
 
 
 def test_scores_of_established_tools(data, device, kernels):

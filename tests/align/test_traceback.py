@@ -101,16 +101,16 @@ def test_fields_and_printing(device):
 
 def test_a_tensor_matrix_is_indexed_by_a_first(device):
     matrix = torch.tensor([[1, 7], [-7, 1]], device=device)
-    found = align.traceback([[0], [1]], [[1], [0]], mode="global", matrix=matrix, device=device)
+    found = align.traceback([[0], [1]], [[1], [0]], mode="global", matrix=matrix, gap_open=1, device=device)
     assert [(item.score, item.cigar) for item in found] == [(7, "1X"), (-2, "1D1I")]
 
 
 def test_traceback_raises_on_either_device(device):
-    a = torch.tensor([[65, 79]], device=device)
+    a = torch.tensor([[65, 63]], device=device)
     with pytest.raises(ValueError, match="b_lengths: expected lengths from 0 to 2, got 3"):
         align.traceback(a, a, None, [3])
-    with pytest.raises(ValueError, match="a: the matrix has no symbol 'O'"):
-        align.traceback(a, a, mode="local", matrix=BLOSUM62)
+    with pytest.raises(ValueError, match=r"a: the matrix has no symbol '\?'"):
+        align.traceback(a, a, mode="local", matrix=BLOSUM62, gap_open=9)
     with pytest.raises(ValueError, match="b: expected 2 items"):
         align.traceback(a.repeat(2, 1), a.repeat(3, 1))
     with pytest.raises(ValueError, match="mode: expected one of 'edit', 'global', 'local', got 'semi'"):

@@ -1,17 +1,18 @@
 """Substitutions, insertions and deletions, and the word error rate."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchext._ops.library import native, publish
-from torchext.align._arguments import SPEECH_NAMES, Device, Lengths, Sequences, inputs_of
+from torchext._ops import native, publish
+from torchext.align._arguments import SPEECH_NAMES, Device, Lengths, Pairs, Sequences, plain
 from torchext.align._scores import edit_distance, pair_count
+from torchext.align._words import Vocabulary, in_order, spelling
 
-Sentence = str | Sequence[Any]
+Sentence = str | Sequence[str] | Sequence[int] | Tensor
+Sentences = Iterable[Sentence] | Mapping[Any, Sentence]
 
 
 class ErrorCounts(NamedTuple):
@@ -23,7 +24,7 @@ class ErrorCounts(NamedTuple):
 
 
 @native
-def _error_counts(hypotheses: Tensor, references: Tensor, *lengths: Any) -> Tensor:
+def _error_counts(hypotheses: Tensor, references: Tensor) -> Tensor:
     return hypotheses.new_empty((3, pair_count(hypotheses, references)), dtype=torch.int64)
 
 
@@ -37,53 +38,56 @@ def error_counts(
 ) -> ErrorCounts:
     """The operations on the path of `traceback(hypotheses, references)`. They sum to the edit distance.
 
-    The arguments are those of `edit_distance`, so the symbols of a str are its characters.
+    The arguments are those of `edit_distance`, so the symbols of a str are its characters. For word errors,
+    pass lists of words: `[sentence.split() for sentence in sentences]`.
     """
-    inputs = inputs_of(
-        hypotheses, references, hypothesis_lengths, reference_lengths, None, device, SPEECH_NAMES
-    )
-    return ErrorCounts(*_error_counts(*inputs[:4]).unbind())
+    sides = hypotheses, references, hypothesis_lengths, reference_lengths
+    if plain(*sides, device):
+        return ErrorCounts(*_error_counts(*sides).unbind())
+    pairs = Pairs(*sides, None, device, SPEECH_NAMES)
+    return ErrorCounts(*pairs.gather(lambda *inputs: _error_counts(*inputs[:4])).unbind())
 
 
-def numbered_batches(
-    hypotheses: Sequence[Sequence[Any]], references: Sequence[Sequence[Any]]
-) -> Iterator[tuple[list[int], list[list[int]], list[list[int]]]]:
-    """Groups of like length, which pad well: their places, and both sides with a number for each word."""
-    numbers: dict[Any, int] = {}
-    groups = defaultdict(list)
-    for place, pair in enumerate(zip(hypotheses, references, strict=True)):
-        groups[(max(map(len, pair)) // 64).bit_length()].append(place)
-    for places in groups.values():
-        first, second = (
-            [[numbers.setdefault(word, len(numbers)) for word in side[place]] for place in places]
-            for side in (hypotheses, references)
-        )
-        yield places, first, second
+def _by_key(hypotheses: Any, references: Any) -> tuple[list[Sentence], list[Sentence]]:
+    if not (isinstance(hypotheses, Mapping) and isinstance(references, Mapping)):
+        got = f"{type(hypotheses).__name__} and {type(references).__name__}"
+        raise TypeError(f"hypotheses and references: expected two dicts or two lists, got {got}")
+    for name, side, other in (("hypotheses", hypotheses, references), ("references", references, hypotheses)):
+        for key in other:
+            if key not in side:
+                raise ValueError(f"{name}: expected the same keys on both sides, and {key!r} is missing")
+    return [hypotheses[key] for key in references], list(references.values())
 
 
-def _words(sentences: Iterable[Sentence], name: str) -> list[Sequence[Any]]:
-    if isinstance(sentences, str | bytes):
+def _numbered(sentences: Any, name: str, vocabulary: Vocabulary) -> list[list[int]]:
+    listed = in_order(sentences)
+    if listed is None:
         raise TypeError(f"{name}: expected a list of sentences, got one {type(sentences).__name__}")
-    plain = (sentence.tolist() if isinstance(sentence, Tensor) else sentence for sentence in sentences)
-    return [sentence.split() if isinstance(sentence, str | bytes) else sentence for sentence in plain]
+    split = (spelling(each).split() if isinstance(each, str | bytes) else each for each in listed)
+    return vocabulary.numbered(split, name)
 
 
-def word_error_rate(
-    hypotheses: Iterable[Sentence], references: Iterable[Sentence], *, device: Device = None
-) -> float:
+def word_error_rate(hypotheses: Sentences, references: Sentences, *, device: Device = None) -> float:
     """All errors over all reference words, or over 1 if there are none.
 
-    A sentence is a str, which is split at white space, or a list of words. Case and punctuation count.
+    The sides are lists of sentences, or dicts of them with the same keys. A sentence is a str, which is split
+    at white space, or a list of words or of token ids, without padding. Case and punctuation count. Composed
+    and decomposed accents are equal. `device` is where the distances are computed.
     """
-    guessed, wanted = _words(hypotheses, "hypotheses"), _words(references, "references")
+    if isinstance(hypotheses, Mapping) or isinstance(references, Mapping):
+        hypotheses, references = _by_key(hypotheses, references)
+    vocabulary = Vocabulary()
+    guessed = _numbered(hypotheses, "hypotheses", vocabulary)
+    wanted = _numbered(references, "references", vocabulary)
     if len(guessed) != len(wanted):
         raise ValueError(
             f"references: expected {len(guessed)} sentences, as in hypotheses, got {len(wanted)}"
         )
-    errors = sum(
-        int(edit_distance(a, b, device=device).sum()) for _, a, b in numbered_batches(guessed, wanted)
-    )
-    return errors / max(sum(map(len, wanted)), 1)
+    if any(vocabulary.is_word) and not all(vocabulary.is_word):
+        for item, (a, b) in enumerate(zip(guessed, wanted, strict=True)):
+            if len({vocabulary.is_word[number] for number in a + b}) > 1:
+                raise TypeError(f"item {item}: expected only words or only token ids on both sides, got both")
+    return int(edit_distance(guessed, wanted, device=device).sum()) / max(sum(map(len, wanted)), 1)
 
 
 publish(

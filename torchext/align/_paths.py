@@ -1,14 +1,13 @@
 """Finds best paths in linear memory, by cutting tables into boxes (csrc/align/paths/paths.h)."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchext._ops.library import native
+from torchext._ops import native
 from torchext.align._arguments import Inputs
 
 Table = NDArray[np.int64]
@@ -23,7 +22,7 @@ _BATCH_CELLS = 2**28
 
 
 @native
-def _alignment_paths(a: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _alignment_paths() -> tuple[Tensor, Tensor]:
     raise RuntimeError("traceback returns Python objects, and cannot be compiled")
 
 

@@ -1,15 +1,12 @@
 """Losses over n-best lists."""
 
 import math
-import re
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchext._ops.autograd import call_backward
-from torchext._ops.library import native, publish
-from torchext._ops.reduction import REDUCTIONS, choice
+from torchext._ops import InputError, native, publish
+from torchext._ops.arguments import REDUCTIONS, choice, ranked, same_device, tensor
 from torchext.align._scores import WORD_ERRORS, scores
 
 
@@ -20,38 +17,26 @@ def _expected_risk_forward(log_probs: Tensor, risks: Tensor) -> Tensor:
 
 
 @native
-def _expected_risk_backward(grad: Tensor, log_probs: Tensor, risks: Tensor) -> tuple[Tensor, Tensor]:
+def _expected_risk_backward(log_probs: Tensor, risks: Tensor) -> tuple[Tensor, Tensor]:
     if risks.is_floating_point():
         return log_probs.new_empty(log_probs.shape), risks.new_empty(risks.shape)
     return log_probs.new_empty(log_probs.shape), risks.new_empty((risks.shape[0], 0), dtype=torch.float32)
 
 
-class _ExpectedRisk(torch.autograd.Function):
-    @staticmethod
-    def forward(log_probs: Tensor, risks: Tensor) -> Any:
-        return _expected_risk_forward(log_probs, risks)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.save_for_backward(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        of_log_probs, of_risks = call_backward(_expected_risk_backward, grad, *ctx.saved_tensors)
-        return of_log_probs, of_risks if ctx.needs_input_grad[1] else None
+@_expected_risk_forward.gradient("log_probs", "risks")
+def _expected_risk_gradient(grad: Tensor, log_probs: Tensor, risks: Tensor) -> tuple[Tensor, Tensor]:
+    of_log_probs, of_risks = _expected_risk_backward(grad, log_probs, risks)
+    return of_log_probs, of_risks
 
 
-def _require(tensor: Tensor, name: str, like: Tensor, rank: int, shared: int, layout: str) -> None:
-    """`tensor` has `rank` dimensions, of which the first `shared` are those of log_probs, and its device."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
-    if tensor.dim() != rank or tensor.shape[:shared] != like.shape[:shared]:
+def _require(value: Tensor, name: str, like: Tensor, rank: int, shared: int, layout: str) -> None:
+    """`value` has `rank` dimensions, of which the first `shared` are those of log_probs, and its device."""
+    if tensor(value, name).dim() != rank or value.shape[:shared] != like.shape[:shared]:
         raise ValueError(
             f"{name}: expected shape {layout} for log_probs of shape {list(like.shape)}, "
-            f"got {list(tensor.shape)}"
+            f"got {list(value.shape)}"
         )
-    if tensor.device != like.device:
-        raise ValueError(f"{name}: expected device {like.device}, where log_probs is, got {tensor.device}")
+    same_device(value, name, like, "log_probs")
 
 
 def expected_risk(log_probs: Tensor, risks: Tensor, *, reduction: str = "mean") -> Tensor:
@@ -61,9 +46,9 @@ def expected_risk(log_probs: Tensor, risks: Tensor, *, reduction: str = "mean") 
     over sentences. The result is float32, or float64 if an argument is.
     """
     choice(reduction, REDUCTIONS, "reduction")
-    if not risks.is_floating_point() and not risks.is_complex():
+    if not tensor(risks, "risks").is_floating_point() and not risks.is_complex():
         risks = risks.long()
-    losses: Tensor = _ExpectedRisk.apply(log_probs, risks)
+    losses: Tensor = _expected_risk_forward(log_probs, risks)
     if reduction == "none":
         return losses
     return losses.mean() if reduction == "mean" and losses.shape[0] > 0 else losses.sum()
@@ -80,11 +65,16 @@ def mwer_loss(
 ) -> Tensor:
     """The expected number of word errors: `expected_risk` with edit distances as the risks.
 
-    The shapes are `[B, N]`, `[B, N, L]`, `[B, L']`, `[B, N]` and `[B]`. No baseline is subtracted. The tokens
-    and the length of a hypothesis at -inf are never read.
+    Args:
+        log_probs: `[B, N]`, the scores of each sentence's n-best list, which are normalised over it. -inf
+            pads the list, and that hypothesis's tokens and length are never read.
+        hypotheses: `[B, N, L]`, word ids.
+        references: `[B, L']`, word ids.
+        hypothesis_lengths: `[B, N]`.
+        reference_lengths: `[B]`.
+        reduction: "none", "sum", or the "mean" over sentences. No baseline is subtracted.
     """
-    if log_probs.dim() != 2:
-        raise ValueError(f"log_probs: expected shape [B, N], got {list(log_probs.shape)}")
+    ranked(log_probs, "log_probs", 2, "[B, N]")
     _require(hypotheses, "hypotheses", log_probs, 3, 2, "[B, N, L]")
     _require(references, "references", log_probs, 2, 1, "[B, L']")
     _require(hypothesis_lengths, "hypothesis_lengths", log_probs, 2, 2, "[B, N]")
@@ -98,11 +88,11 @@ def mwer_loss(
             reference_lengths[:, None].expand(-1, size).flatten(),
             *(None, None, 0, 1, 1, 1, WORD_ERRORS, False),
         ).view(sentences, size)
-    except ValueError as error:
+    except InputError as error:
+        if error.item is None:
+            raise
         # The kernel numbers the flattened hypotheses.
-        raise ValueError(
-            re.sub(r"item (\d+)", lambda found: f"item {int(found[1]) // size}", str(error))
-        ) from None
+        raise error.about(error.item // size) from None
     return expected_risk(log_probs, distances, reduction=reduction)
 
 

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._ops.library import native, publish
-from torchext.align._arguments import Device, Lengths, Matrix, Sequences, costs, inputs_of
-from torchext.align._matrix import integer_matrix
+from torchext._ops import native, publish
+from torchext.align._arguments import Device, Lengths, Matrix, Pairs, Sequences, costs, plain, substitutions
 
 #: The native operator's modes. The last is edit distance whose errors speak of hypotheses and references.
 EDIT, GLOBAL, LOCAL, WORD_ERRORS = range(4)
@@ -19,17 +18,33 @@ def pair_count(a: Tensor, b: Tensor) -> Any:
 
 
 @native
-def _alignment_scores(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
-    all_pairs = rest[-1]
+def _alignment_scores(a: Tensor, b: Tensor, all_pairs: bool) -> Tensor:
     return a.new_empty((a.shape[0], b.shape[0]) if all_pairs else (pair_count(a, b),), dtype=torch.int64)
 
 
 @native
-def _unit_distances(a: Tensor, b: Tensor, *lengths: Any) -> Tensor:
+def _unit_distances(a: Tensor, b: Tensor) -> Tensor:
     return a.new_empty((pair_count(a, b),), dtype=torch.int64)
 
 
 scores: Callable[..., Tensor] = _alignment_scores
+
+
+def _score(
+    a: Any,
+    b: Any,
+    a_lengths: Lengths,
+    b_lengths: Lengths,
+    matrix: Matrix,
+    device: Device,
+    scoring: tuple[int, int, int, int],
+    mode: int,
+    all_pairs: bool,
+) -> Tensor:
+    if plain(a, b, a_lengths, b_lengths, device):
+        return scores(a, b, a_lengths, b_lengths, *substitutions(matrix, a), *scoring, mode, all_pairs)
+    pairs = Pairs(a, b, a_lengths, b_lengths, matrix, device)
+    return pairs.gather(lambda *inputs: scores(*inputs, *scoring, mode, all_pairs), all_pairs)
 
 
 def edit_distance(
@@ -45,17 +60,27 @@ def edit_distance(
     all_pairs: bool = False,
     device: Device = None,
 ) -> Tensor:
-    """`[B]`, int64: the least cost of turning each a into its b. With `all_pairs`, `[Ba, Bb]`.
+    """`[B]`, int64: the least cost of turning each a into its b.
 
-    `a` and `b` are padded uint8, int32 or int64 tensors `[B, L]` with their lengths, or lists of str, bytes
-    or token lists, which `device` places. A side with one item meets every item of the other. A gap of k
-    symbols costs `gap_open + (k - 1) * gap_extend`, and `gap_extend` defaults to `gap_open`.
+    Args:
+        a: A padded uint8, int32 or int64 tensor `[B, L]`, or a list of str, of bytes, of token lists or of
+            word lists. A side with one item meets every item of the other.
+        b: Likewise.
+        a_lengths: `[B]`, for a tensor. Without it, every row is full.
+        b_lengths: Likewise.
+        match: The cost of an equal pair.
+        mismatch: The cost of an unequal pair.
+        gap_open: A gap of k symbols costs `gap_open + (k - 1) * gap_extend`.
+        gap_extend: By default, `gap_open`.
+        all_pairs: Each a meets each b, and the result is `[Ba, Bb]`.
+        device: Where lists go. By default, to the other side's device.
     """
-    inputs = inputs_of(a, b, a_lengths, b_lengths, None, device)
-    if match == 0 and mismatch == 1 and gap_open == 1 and gap_extend is None and not all_pairs:
-        distances: Tensor = _unit_distances(*inputs[:4])
+    unit = match == 0 and mismatch == 1 and gap_open == 1 and gap_extend is None
+    if unit and not all_pairs and plain(a, b, a_lengths, b_lengths, device):
+        distances: Tensor = _unit_distances(a, b, a_lengths, b_lengths)
         return distances
-    return scores(*inputs, *costs(match, mismatch, gap_open, gap_extend), EDIT, all_pairs)
+    scoring = costs(match, mismatch, gap_open, gap_extend)
+    return _score(a, b, a_lengths, b_lengths, None, device, scoring, EDIT, all_pairs)
 
 
 def global_score(
@@ -67,19 +92,20 @@ def global_score(
     match: int = 1,
     mismatch: int = -1,
     matrix: Matrix = None,
-    gap_open: int = 1,
+    gap_open: int | None = None,
     gap_extend: int | None = None,
     all_pairs: bool = False,
     device: Device = None,
 ) -> Tensor:
     """`[B]`, int64: the best score of aligning all of a with all of b (Needleman-Wunsch).
 
-    The arguments are those of `edit_distance`: gaps are costs, which are subtracted. `matrix` replaces
-    `match` and `mismatch`. It is an integer tensor `[C, C]`, indexed by a's symbol and then b's, or a
-    `SubstitutionMatrix`, for which integer symbols are character codes.
+    The arguments are those of `edit_distance`, but `match` and `mismatch` are scores, from which the gaps'
+    costs are subtracted. `matrix` replaces those two. It is an integer tensor `[C, C]`, indexed by a's symbol
+    and then b's, or a `SubstitutionMatrix`, for which integer symbols are character codes. With a matrix,
+    `gap_open` must be given. Without one it is 1.
     """
-    inputs = inputs_of(a, b, a_lengths, b_lengths, matrix, device)
-    return scores(*inputs, *costs(match, mismatch, gap_open, gap_extend), GLOBAL, all_pairs)
+    scoring = costs(match, mismatch, gap_open, gap_extend, matrix)
+    return _score(a, b, a_lengths, b_lengths, matrix, device, scoring, GLOBAL, all_pairs)
 
 
 def local_score(
@@ -91,7 +117,7 @@ def local_score(
     match: int = 1,
     mismatch: int = -1,
     matrix: Matrix = None,
-    gap_open: int = 1,
+    gap_open: int | None = None,
     gap_extend: int | None = None,
     all_pairs: bool = False,
     device: Device = None,
@@ -100,8 +126,8 @@ def local_score(
 
     The arguments are those of `global_score`.
     """
-    inputs = inputs_of(a, b, a_lengths, b_lengths, matrix, device)
-    return scores(*inputs, *costs(match, mismatch, gap_open, gap_extend), LOCAL, all_pairs)
+    scoring = costs(match, mismatch, gap_open, gap_extend, matrix)
+    return _score(a, b, a_lengths, b_lengths, matrix, device, scoring, LOCAL, all_pairs)
 
 
 def _with_letters(function: Callable[..., Tensor], mode: int) -> Callable[..., Tensor]:
@@ -120,17 +146,20 @@ def _with_letters(function: Callable[..., Tensor], mode: int) -> Callable[..., T
             return function(a, b, a_lengths, b_lengths, **given)
         if given.get("matrix") is None:
             raise ValueError("matrix: expected the scores that belong to `letters`, got None")
-        gaps = costs(0, 0, given.get("gap_open", 1), given.get("gap_extend"))
-        matrix = integer_matrix(given["matrix"])
+        gaps = costs(0, 0, given.get("gap_open"), given.get("gap_extend"), given["matrix"])
+        matrix = substitutions(given["matrix"])[0]
         return scores(a, b, a_lengths, b_lengths, matrix, letters, *gaps, mode, given.get("all_pairs", False))
 
     return operator
 
 
 _PAIRS = "Tensor a, Tensor b, Tensor? a_lengths=None, Tensor? b_lengths=None"
-_GAPS = "int gap_open=1, int? gap_extend=None, bool all_pairs=False"
-_SUBSTITUTIONS = "int match=1, int mismatch=-1, Tensor? matrix=None, Tensor? letters=None"
-publish(f"edit_distance({_PAIRS}, *, int match=0, int mismatch=1, {_GAPS}) -> Tensor", edit_distance)
+_GAPS = "int? gap_extend=None, bool all_pairs=False"
+_SUBSTITUTIONS = "int match=1, int mismatch=-1, Tensor? matrix=None, Tensor? letters=None, int? gap_open=None"
+publish(
+    f"edit_distance({_PAIRS}, *, int match=0, int mismatch=1, int gap_open=1, {_GAPS}) -> Tensor",
+    edit_distance,
+)
 publish(
     f"global_score({_PAIRS}, *, {_SUBSTITUTIONS}, {_GAPS}) -> Tensor", _with_letters(global_score, GLOBAL)
 )

@@ -1,42 +1,26 @@
 """Alignments, operation by operation."""
 
 import itertools
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
-from torchext._ops.reduction import choice
-from torchext.align._arguments import Device, Inputs, Lengths, Matrix, Sequences, costs, inputs_of, kind_of
+from torchext._ops.arguments import choice, same_device
+from torchext._text import aligned_rows
+from torchext.align._arguments import Device, Inputs, Lengths, Matrix, Pairs, Sequences, costs
 from torchext.align._paths import PathFinder, Table
 from torchext.align._scores import EDIT, GLOBAL, LOCAL, scores
+from torchext.align._words import spelling
 
 _MODES = ("edit", "global", "local")
 _MARKS = {"=": "|", "X": ".", "I": " ", "D": " "}
+_SCORED_AS_X = frozenset("UuOo")
 
-
-def _width(text: str) -> int:
-    """Columns on a terminal."""
-    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))
-
-
-def aligned_rows(
-    a: Sequence[str], b: Sequence[str], operations: str, marks: dict[str, str], gap: str
-) -> list[str]:
-    """Three lines: a's symbols, a mark for each operation, and b's symbols. Words have spaces between."""
-    rest_of_a, rest_of_b = iter(a), iter(b)
-    columns = []
-    for operation in operations:
-        upper = "" if operation == "D" else next(rest_of_a)
-        lower = "" if operation == "I" else next(rest_of_b)
-        width = max(_width(upper), _width(lower), 1)
-        cells = (upper or gap * width, marks[operation], lower or gap * width)
-        columns.append([cell + " " * (width - _width(cell)) for cell in cells])
-    between = "" if isinstance(a, str) else " "
-    return [between.join(column[line] for column in columns) for line in range(3)]
+Symbols = tuple[Sequence[Any], Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -50,8 +34,8 @@ class Traceback:
     b_end: int
     #: A letter a column: `=` and `X` for an equal and an unequal pair, `I` for a's symbol alone, `D` for b's.
     operations: str
-    #: The aligned parts: text where they are text, else tokens.
-    _symbols: tuple[str, str] | tuple[list[int], list[int]] = field(repr=False, compare=False)
+    #: The aligned parts: text where they are text, else words or tokens.
+    _symbols: Symbols = field(repr=False, compare=False)
 
     @property
     def cigar(self) -> str:
@@ -65,10 +49,11 @@ class Traceback:
             else list(map(str, side))
             for side in self._symbols
         )
-        return "\n".join(aligned_rows(a, b, self.operations, _MARKS, "-"))
+        between = "" if isinstance(a, str) else " "
+        return "\n".join(aligned_rows(a, b, self.operations, _MARKS, "-", between))
 
 
-def _shown(a: Any, b: Any, textual: bool) -> tuple[str, str] | tuple[list[int], list[int]]:
+def _shown(a: NDArray[Any], b: NDArray[Any], textual: bool) -> Symbols:
     first, second = a.tolist(), b.tolist()
     codes = first + second
     printable = (
@@ -79,18 +64,32 @@ def _shown(a: Any, b: Any, textual: bool) -> tuple[str, str] | tuple[list[int], 
     return first, second
 
 
-def _checked_on_host(inputs: Inputs) -> Inputs:
+def _words(sentence: Any, part: slice) -> list[str]:
+    return [spelling(word) for word in list(sentence)[part]]
+
+
+def _by_letters(operations: str, a: Sequence[str], b: Sequence[str]) -> str:
+    """U, O and X are different letters, even where a matrix scores them alike."""
+    if _SCORED_AS_X.isdisjoint(a) and _SCORED_AS_X.isdisjoint(b):
+        return operations
+    rest_of_a, rest_of_b = iter(a), iter(b)
+    told = []
+    for operation in operations:
+        pair = {"" if operation == "D" else next(rest_of_a), "" if operation == "I" else next(rest_of_b)}
+        differ = pair & _SCORED_AS_X and len(set(map(str.upper, pair))) > 1
+        told.append("X" if operation == "=" and differ else operation)
+    return "".join(told)
+
+
+def _checked_on_host(*tensors: Any) -> Inputs:
     """Raises for bad shapes, lengths and symbols on either device: each side is scored against nothing."""
-    a, b, *_ = inputs
+    inputs = Inputs(*tensors)
     for name, tensor in zip(inputs._fields[1:4], inputs[1:4], strict=True):
-        if tensor is not None and tensor.device != a.device:
-            raise ValueError(f"{name}: expected device {a.device}, where a is, got {tensor.device}")
+        same_device(tensor, name, inputs.a, "a")
     host = Inputs._make(None if tensor is None else tensor.cpu() for tensor in inputs)
     nothing = host.a.new_empty(1, 0)
     scores(*host._replace(b=nothing, b_lengths=None), 0, 0, 0, 0, LOCAL, False)
     scores(*host._replace(a=nothing, a_lengths=None), 0, 0, 0, 0, LOCAL, False)
-    if len(a) != len(b) and 1 not in (len(a), len(b)):
-        raise ValueError(f"b: expected {len(a)} items, as in a, or 1, got {len(b)}")
     return host
 
 
@@ -108,16 +107,16 @@ def traceback(
     match: int | None = None,
     mismatch: int | None = None,
     matrix: Matrix = None,
-    gap_open: int = 1,
+    gap_open: int | None = None,
     gap_extend: int | None = None,
     device: Device = None,
 ) -> list[Traceback]:
     """A best alignment of each pair. It waits for the device, and needs memory linear in the lengths.
 
-    `mode` is "edit", "global" or "local"; the keywords and their defaults are those of `edit_distance`,
-    `global_score` or `local_score`. Of equally good paths it takes the one that, read from its end, has an
-    insertion wherever one is possible, and else a deletion. A local path ends as early as it can, first in a
-    and then in b, and has no beginning that scores 0 or less.
+    `mode` is "edit", "global" or "local". The arguments and their defaults are those of `edit_distance`,
+    `global_score` or `local_score`. Lists of words are aligned word by word. Of equally good paths it takes
+    the one that, read from its end, has an insertion wherever one is possible, and else a deletion. A local
+    path ends as early as it can, first in a and then in b, and has no beginning that scores 0 or less.
     """
     chosen = (EDIT, GLOBAL, LOCAL)[choice(mode, _MODES, "mode")]
     if chosen == EDIT and matrix is not None:
@@ -128,18 +127,28 @@ def traceback(
         usual_mismatch if mismatch is None else mismatch,
         gap_open,
         gap_extend,
+        matrix,
     )
-    inputs = Inputs(*inputs_of(a, b, a_lengths, b_lengths, matrix, device))
-    host = _checked_on_host(inputs)
-    finder = PathFinder(inputs, (sign * match, sign * mismatch, gap_open, gap_extend))
-    found = finder.find(_lengths(host.a, host.a_lengths), _lengths(host.b, host.b_lengths), chosen == LOCAL)
-
-    textual = host.letters is not None or str in (kind_of(a), kind_of(b))
-    rows, columns = host.a.numpy(), host.b.numpy()
-    results = []
-    for item, (score, (a_start, a_end, b_start, b_end), operations) in enumerate(zip(*found, strict=True)):
-        parts = rows[item % len(rows), a_start:a_end], columns[item % len(columns), b_start:b_end]
-        results.append(
-            Traceback(sign * score, a_start, a_end, b_start, b_end, operations, _shown(*parts, textual))
+    pairs = Pairs(a, b, a_lengths, b_lengths, matrix, device)
+    results: dict[int, Traceback] = {}
+    for of_a, of_b, inputs in pairs.batches(_checked_on_host):
+        host = _checked_on_host(*inputs)
+        finder = PathFinder(inputs, (sign * match, sign * mismatch, gap_open, gap_extend))
+        found = finder.find(
+            _lengths(host.a, host.a_lengths), _lengths(host.b, host.b_lengths), chosen == LOCAL
         )
-    return results
+        places = of_b if of_a is None else of_a
+        rows, columns = host.a.numpy(), host.b.numpy()
+        for row, (score, ends, operations) in enumerate(zip(*found, strict=True)):
+            item = row if places is None else int(places[row])
+            in_a, in_b = slice(*ends[:2]), slice(*ends[2:])
+            symbols: Symbols
+            if "words" in pairs.kinds:
+                symbols = _words(a[item % len(a)], in_a), _words(b[item % len(b)], in_b)
+            else:
+                textual = host.letters is not None or "str" in pairs.kinds
+                symbols = _shown(rows[row % len(rows), in_a], columns[row % len(columns), in_b], textual)
+            if host.letters is not None:
+                operations = _by_letters(operations, *symbols)
+            results[item] = Traceback(sign * score, ends[0], ends[1], ends[2], ends[3], operations, symbols)
+    return [results[item] for item in range(len(results))]

@@ -1,5 +1,6 @@
 """Readers and writers of Kaldi's and HTK's files: see docs/formats.md and docs/htk-formats.md."""
 
+from torchext.io import _substitution_matrix  # noqa: F401
 from torchext.io._hmms import read_cntk_hmms, read_hmms
 from torchext.io._lexicon import read_lexicon
 from torchext.io._mlf import read_mlf, read_mlf_lattices

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchext._ops.reduction import REDUCTIONS, choice
+from torchext._ops.arguments import REDUCTIONS, choice
 from torchext.align import mwer_loss
 
 
