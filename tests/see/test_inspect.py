@@ -31,6 +31,7 @@ MODEL = """<TransitionModel> <Topology> <TopologyEntry> <ForPhones> 1 2 </ForPho
 TEXTS = {
     Kind.LATTICES: (LATTICES, "frames", "6 (0 to 4, mean 2.0)"),
     Kind.ALIGNMENTS: ("a 1 1 2 4\nb 1 2\n", "frames", "6 (2 to 4, mean 3.0)"),
+    Kind.INTEGERS: ("a 7 3 9\nb 12 4\n", "integers", "5 (2 to 3, mean 2.5)"),
     Kind.MATRICES: ("a [\n 1 2\n 3 -4.5 ]\nb [ ]\n", "values", "-4.5 to 3"),
     Kind.GRAPHS: ("a \n0 1 1 2 0.5\n1 1 2 0\n1\n\n", "arcs", "2"),
     Kind.FST: ("0 1 1 2 0.5\n1 1 3 0\n1\n", "labels", "1 to 3"),
@@ -80,7 +81,7 @@ def test_each_kind_is_told_from_its_content(kind, run, write, monkeypatch):
 
 
 def test_utf_16(run, write):
-    assert "SLF (UTF-16 text)" in run("inspect", write("slf", SLF.encode("utf-16"))).out
+    assert "SLF (text)" in run("inspect", write("slf", SLF.encode("utf-16"))).out
 
 
 def test_the_summary_of_lattices(run, write):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torchext import io
 from torchext._text import printable
-from torchext.cli.inspect.files import Found, require
+from torchext.cli.inspect.files import Finder, Found
 from torchext.cli.inspect.kinds import Kind
 from torchext.cli.inspect.options import add_reading_options, chosen_kind
 from torchext.cli.inspect.report import Tally
@@ -64,7 +64,7 @@ def _entries(found: Found, arguments: argparse.Namespace) -> Iterator[tuple[str,
 
 def _choose(arguments: argparse.Namespace) -> tuple[str, Item]:
     others = Tally()
-    for found in require([arguments.file], chosen_kind(arguments), arguments.allow_commands):
+    for found in Finder(arguments.allow_commands, chosen_kind(arguments), Kind.FST).require([arguments.file]):
         for key, item in _entries(found, arguments):
             if arguments.key in (None, key):
                 return key, item

@@ -9,7 +9,7 @@ from itertools import groupby
 
 import torch
 
-from torchext.cli.inspect.files import Found, explain, find, require
+from torchext.cli.inspect.files import Finder, Found, explain
 from torchext.cli.inspect.kinds import Kind
 from torchext.cli.inspect.models import SUMMARIES
 from torchext.cli.inspect.options import add_reading_options, chosen_kind
@@ -122,7 +122,7 @@ def run(arguments: argparse.Namespace) -> None:
     model = read_model(arguments.model or [], arguments.tied_list, arguments.state_list, allow)
 
     def readable() -> Iterator[Found]:
-        for found in find(arguments.files, chosen_kind(arguments), allow):
+        for found in Finder(allow, chosen_kind(arguments)).find(arguments.files):
             if isinstance(found, Found):
                 yield found
             else:
@@ -132,7 +132,7 @@ def run(arguments: argparse.Namespace) -> None:
         # Entries are small, and threads that wait for each of them cost more than they save.
         references.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
-        for found in require(arguments.alignments or [], None, allow):
+        for found in Finder(allow, expected=Kind.ALIGNMENTS).require(arguments.alignments or []):
             for misfit in references.load(found, model, arguments.frame_shift, allow):
                 problems.add(MISFIT, misfit)
         settings = Settings(

@@ -8,12 +8,11 @@ from torchext.cli.inspect.kinds import Kind
 from torchext.cli.inspect.report import Spread, Summary, Tally
 from torchext.io._hmms import _read_state_list, _read_transprob
 from torchext.io._htk_text import rows
-from torchext.io._lines import lines, shown, where
+from torchext.io._lines import decode, lines, shown, where
 from torchext.io._mmf import Definitions, read_mmf
-from torchext.io._parser import decode
 from torchext.io._sources import single
 from torchext.io._streams import Origin
-from torchext.io._symbols import read_symbols
+from torchext.io._words import symbol_table
 from torchext.structures import FormatError
 from torchext.structures.hmm_set import base_phone
 
@@ -107,7 +106,7 @@ def _lexicon(found: Found, summary: Summary) -> None:
 
 
 def _symbols(found: Found, summary: Summary) -> None:
-    symbols = read_symbols(found.source)
+    symbols = symbol_table(_origin(found))
     summary.rows["symbols"] = _tally(symbols.values())
     summary.rows["ids"] = f"{min(symbols)} to {max(symbols)}" if symbols else "none"
 

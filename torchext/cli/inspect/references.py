@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchext import io
-from torchext.cli.inspect.files import Found, require
+from torchext.cli.inspect.files import Finder, Found
 from torchext.cli.inspect.kinds import Kind
 from torchext.io import FormatError, TransitionModel
 from torchext.io._htk_text import origins, rows, stem
@@ -31,7 +31,8 @@ def read_model(
 ) -> Model:
     """A Kaldi model, MMF files, or CNTK's tying and transprob files."""
     files: dict[Kind, list[Path | Readable]] = defaultdict(list)
-    for found in require(paths, None, allow_commands):
+    # Only a tying file has no syntax to know it by.
+    for found in Finder(allow_commands, expected=Kind.TYING if state_list else None).require(paths):
         if found.kind is Kind.MODEL and len(paths) == 1:
             return io.read_transition_model(found.source)
         if found.kind not in (Kind.MMF, Kind.TYING, Kind.TRANSPROB):
@@ -45,11 +46,8 @@ def read_model(
         return io.read_hmms(
             files[Kind.MMF], tied_list=tied_list, state_list=state_list, allow_commands=allow_commands
         )
-    if state_list is None or [len(files[kind]) for kind in (Kind.TYING, Kind.TRANSPROB, Kind.MMF)] != [
-        1,
-        1,
-        0,
-    ]:
+    counts = {kind: len(sources) for kind, sources in files.items()}
+    if state_list is None or counts != {Kind.TYING: 1, Kind.TRANSPROB: 1}:
         raise ValueError("CNTK's models take --model TYING --model TRANSPROB --state-list FILE")
     return io.read_cntk_hmms(files[Kind.TYING][0], files[Kind.TRANSPROB][0], state_list)
 
@@ -119,7 +117,7 @@ class References(ExitStack):
                     raise FormatError(f"{found.name}, key {key!r}: the labels have no times")
                 self.entries[key] = Reference(frames)
             return
-        if found.kind is not Kind.ALIGNMENTS:
+        if found.kind not in (Kind.ALIGNMENTS, Kind.INTEGERS):
             raise ValueError(
                 f"--alignments: expected alignments or an MLF, and {found.name} is {found.kind.value}"
             )

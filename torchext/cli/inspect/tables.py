@@ -61,6 +61,7 @@ class Survey:
         readers: dict[Kind, tuple[Callable[[], Iterator[tuple[str, Any]]], Callable[[str, Any], None]]] = {
             Kind.LATTICES: (lambda: io.read_lattices(source, **options), self._lattice),
             Kind.ALIGNMENTS: (lambda: io.read_alignments(source, **options), self._alignment),
+            Kind.INTEGERS: (lambda: io.read_alignments(source, **options), self._alignment),
             Kind.MATRICES: (lambda: io.read_matrices(source, **options), self._matrix),
             Kind.GRAPHS: (lambda: io.read_graphs(source, **options), self._graph),
             Kind.FST: (lambda: iter([(found.name, io.read_graph(source))]), self._graph),
@@ -181,7 +182,9 @@ class Survey:
         if frames is None:
             self._summary.entry(key)
         else:
-            self._summary.entry(key, frames=frames)
+            self._summary.entry(
+                key, None, **{"integers" if self._kind is Kind.INTEGERS else "frames": frames}
+            )
         if not frames:
             self._summary.tallies["without times" if frames is None else "empty"].add(key)
         self._fits_reference(key, frames)
