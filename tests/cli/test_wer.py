@@ -210,6 +210,8 @@ def test_keys_that_are_words(command):
         ('"u1";"good day"\n', "semicolon-separated"),
         ("u1\tanna\tgood day\nu2\tben\tyes we can\n", "more than two columns"),
         ("u1\tgood day\t2.5\nu2\tyes we can\t1.0\n", "more than two columns"),
+        ('"u1"\t"good day"\n', "quoted fields"),
+        ('// made today\n{"id": 1, "text": "a"}', "line 1: expected a JSON object"),
         ("utt_id\ttext\nu1\tgood day\n", "line 1: .* a heading"),
         ("Test set\n\nu1 good day\nu2 yes\n", "line 1: .* a heading"),
         ("u1 1 0.00 0.31 good\nu2 1 0.10 0.20 yes 0.9\n", "a CTM file"),

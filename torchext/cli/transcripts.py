@@ -43,7 +43,8 @@ _OTHER_LINES = {
     "semicolon-separated lines": re.compile(r"\s*[^\s;]+;"),
     "a CTM file": re.compile(rf"\s*\S+\s+\S{{1,2}}\s+{_TIMES}\s+\S+(?:\s+[0-9.]+)?\s*$"),
     "an STM file": re.compile(rf"\s*\S+\s+\S{{1,2}}\s+\S+\s+{_TIMES}\s"),
-    "a table of more than two columns": re.compile(r"[^\t]+\t(?=[^\t]*[^\s][^\t]*\t *\S).*\S +\S"),
+    "a table of more than two columns": re.compile(r"[^\t]+\t(?= *\S[^\t]*\t *\S).*\S +\S"),
+    "a table with quoted fields": re.compile(r'"[^"]*"\s+"'),
 }
 
 
@@ -188,8 +189,14 @@ def parse(
 ) -> Transcripts:
     """`form` is one of FORMS, or None to tell it from the lines. JSON's text is in one of `fields`."""
     filled = [line for line in lines if line.text.strip()]
-    if form is None and filled and _JSON.match(filled[0].text):
-        form = "jsonl"
+    if form is None and filled:
+        for what, pattern in _OTHER_FILES.items():
+            if pattern.match(filled[0].text):
+                raise FormatError(
+                    f"{source} is {what}. Expected Kaldi's text, trn, JSON lines or plain lines"
+                )
+        if any(_JSON.match(line.text) for line in filled):
+            form = "jsonl"
     if form == "jsonl":
         found = _json_lines(source, filled, fields)
     elif form is None and not keyed:
@@ -198,14 +205,10 @@ def parse(
         found = _trn(source, filled)
     else:
         found = _kaldi(source, filled)
-        if form is None and filled:
-            for what, pattern in _OTHER_FILES.items():
-                if pattern.match(filled[0].text):
-                    raise FormatError(f"{source} is {what}. Expected Kaldi's text, trn or JSON lines")
-            # Kaldi's specifier says what the file is.
-            found.assumed = not source.startswith(("ark:", "ark,"))
-            if found.assumed:
-                _refuse_other_lines(filled)
+        # Kaldi's specifier says what the file is.
+        if form is None and filled and not source.startswith(("ark:", "ark,")):
+            _refuse_other_lines(filled)
+            found.assumed = True
     if not keyed:
         found.keys = {}
     return found

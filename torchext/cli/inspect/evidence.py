@@ -32,7 +32,7 @@ _SENONE = re.compile(rb"_s[0-9]|\[[0-9]+\]")
 _SPECIAL = re.compile(rb"<\S+>")
 # An utterance's key has a digit, and is not a number, a date or the label of a list's item.
 _UTTERANCE = re.compile(rb"(?=.*[0-9])(?![0-9.]+$|[0-9]{4}-[01][0-9]-[0-3][0-9]$)[\w\x80-\xff*/.\-]*\w")
-_WORD = re.compile(rb"[^0-9_/=|]*[A-Za-z\x80-\xff][^0-9_/=|]*")
+_WORD = re.compile(rb"(?=.*[A-Za-z\x80-\xff])[^0-9_/=|]+")
 # Up to four letters, of one or two bytes, and a tone or stress, and a place in the word.
 _PHONE = re.compile(
     rb"(?:[\xc0-\xff][\x80-\xbf]+|[^0-9=,\x80-\xff]){1,4}_?[0-9]?(?:_[BEIS])?|[<+\[]\S+[>+\]]"
