@@ -7,7 +7,6 @@ import torch
 from tests.attention.compare import results_of
 from tests.checks import assert_same_bits
 from torchext import attention
-from torchext._ops.library import checked
 
 ones = torch.ones
 
@@ -111,7 +110,7 @@ def test_errors_name_their_cause(name, arguments, keywords, message, device):
 @pytest.mark.parametrize(("name", "arguments", "culprit"), MISMATCHED)
 def test_backward_operators_check_their_tensors(name, arguments, culprit, device):
     with pytest.raises(ValueError, match=f"{culprit}: expected"):
-        checked(name)(*placed(arguments, device))
+        getattr(torch.ops.torchext, name)(*placed(arguments, device))
 
 
 def test_arguments_of_the_wrong_type():

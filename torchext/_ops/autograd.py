@@ -28,7 +28,7 @@ class Derivative:
 
     def __init__(
         self,
-        operator: "Operator",
+        operator: "Operator[Any]",
         tensors: list[int],
         lists: list[int],
         formula: Callable[..., Any] | None = None,

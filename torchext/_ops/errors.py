@@ -22,7 +22,7 @@ class InputError(ValueError):
     pdfs: int | None = None
 
     def about(self, item: int, name: str | None = None) -> "InputError":
-        """The same error about another position, which the message calls `name`, or else "item <position>"."""
+        """The same error about another position, which the message calls `name` if that is given."""
         message = str(self)
         before, after = message[: self.item_at], message[self.item_at :].removeprefix(f"item {self.item}")
         error = InputError(before + (name or f"item {item}") + after)

@@ -87,7 +87,7 @@ def checked(name: str) -> Callable[..., Any]:
         try:
             return operator(*args)
         except (RuntimeError, ValueError) as error:
-            from torchext._ops.errors import native_error  # noqa: PLC0415
+            from torchext._ops.errors import native_error
 
             if found := native_error(error):
                 raise found from None

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,7 +17,10 @@ from torchext._ops.autograd import Derivative
 from torchext._ops.errors import native_error
 from torchext._ops.library import CUDA_PROBLEM, LIBRARY
 
+Result = TypeVar("Result")
 Formula = TypeVar("Formula", bound=Callable[..., Any])
+#: The dispatch key ahead of torch.func's own. An autograd.Function works there, and not behind it.
+_BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "Tensor": tensor,
     "Optional[Tensor]": optional_tensor,
@@ -28,7 +31,7 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
 }
 
 
-class Operator:
+class Operator(Generic[Result]):
     """A private operator. It takes the arguments of its schema, by position or by name.
 
     Differentiating its results raises, unless `gradient` gave it a formula.
@@ -45,6 +48,7 @@ class Operator:
         self._lists = [at for at, kind in enumerate(self.types) if kind == "List[Tensor]"]
         self._derivative = Derivative(self, self._tensors, self._lists)
         LIBRARY.impl(name, self._with_autograd, "Autograd")
+        LIBRARY.impl(name, self._with_autograd, _BEFORE_TRANSFORMS)
 
     def gradient(self, *inputs: str, results: tuple[str, ...] = ("result",)) -> Callable[[Formula], Formula]:
         """Decorates the formula that returns the gradients of `inputs`. See `Derivative`."""
@@ -55,15 +59,14 @@ class Operator:
 
         return register
 
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
+    def __call__(self, *args: Any, **keywords: Any) -> Result:
         if keywords:
             rest = self.names[len(args) :]
             if len(keywords) != len(rest):
                 raise TypeError(f"{self.name}: expected the keywords {rest}, got {tuple(keywords)}")
             args = (*args, *[keywords[name] for name in rest])
-        if is_compiling():
-            return self._operator(*args)
-        return self._with_autograd(*args)
+        result: Result = self._operator(*args) if is_compiling() else self._with_autograd(*args)
+        return result
 
     def _with_autograd(self, *args: Any) -> Any:
         """The operator's autograd kernel. An eager call comes here directly, and not by the dispatcher."""
@@ -102,13 +105,23 @@ class Operator:
         return None
 
 
+class _Composite(Operator[Result]):
+    def __init__(self, function: Callable[..., Result]) -> None:
+        super().__init__(function.__name__)
+        self._function = function
+
+    def run(self, args: tuple[Any, ...]) -> Any:
+        # Only a tracer needs to see it as one operator.
+        return super().run(args) if is_compiling() else self._function(*args)
+
+
 def _tensors_in(value: object) -> list[Tensor]:
     if isinstance(value, list | tuple):
         return [found for entry in value for found in _tensors_in(entry)]
     return [value] if isinstance(value, Tensor) else []
 
 
-def _register_fake(operator: Operator, fake: Callable[..., Any]) -> None:
+def _register_fake(operator: Operator[Any], fake: Callable[..., Any]) -> None:
     wanted = tuple(inspect.signature(fake).parameters)
     if unknown := set(wanted) - set(operator.names):
         raise TypeError(f"{operator.name}: expected a fake kernel of {operator.names}, got {sorted(unknown)}")
@@ -130,33 +143,33 @@ def _refuse_cuda(*args: object) -> NoReturn:
     raise RuntimeError(CUDA_PROBLEM)
 
 
-def native(fake: Callable[..., Any]) -> Operator:
+def native(fake: Callable[..., Result]) -> Operator[Result]:
     """Decorates the fake kernel of the C++ operator of the same name, and returns that operator.
 
     The fake kernel's parameters are those of the schema that it needs, in any order.
     """
-    operator = Operator(fake.__name__)
+    operator: Operator[Result] = Operator(fake.__name__)
     _register_fake(operator, fake)
     if CUDA_PROBLEM is not None:
         LIBRARY.impl(operator.name, _refuse_cuda, "CUDA")
     return operator
 
 
-def host_operator(name: str) -> Operator:
+def host_operator(name: str) -> Operator[Any]:
     """A C++ operator that is never traced, and so has no fake kernel."""
     return Operator(name)
 
 
-def composite(signature: str) -> Callable[[Callable[..., Any]], Operator]:
+def composite(signature: str) -> Callable[[Callable[..., Result]], Operator[Result]]:
     """Makes one operator, which can have a formula of its own, of a function that calls others.
 
     `signature` is its schema less the name. The function is its own fake kernel, and returns new tensors.
     """
 
-    def define(function: Callable[..., Any]) -> Operator:
+    def define(function: Callable[..., Result]) -> Operator[Result]:
         LIBRARY.define(function.__name__ + signature)
         LIBRARY.impl(function.__name__, function, "CompositeExplicitAutograd")
-        operator = Operator(function.__name__)
+        operator = _Composite(function)
         _register_fake(operator, function)
         return operator
 
@@ -166,4 +179,5 @@ def composite(signature: str) -> Callable[[Callable[..., Any]], Operator]:
 def publish(schema: str, function: Callable[..., Any]) -> None:
     """Defines a public operator, `torch.ops.torchext.<name>`, as a wrapper over a Python function."""
     LIBRARY.define(schema)
-    LIBRARY.impl(schema[: schema.index("(")], function, "CompositeImplicitAutograd")
+    for key in ("CompositeImplicitAutograd", _BEFORE_TRANSFORMS):
+        LIBRARY.impl(schema[: schema.index("(")], function, key)

@@ -48,8 +48,7 @@ def layer_norm(
         bias: `[D]`, or None for zeros.
         eps: Added to the variance, which is divided by D and not by D - 1.
     """
-    result: Tensor = _layer_norm_forward(x, weight, bias, number(eps, "eps"))[0]
-    return result
+    return _layer_norm_forward(x, weight, bias, number(eps, "eps"))[0]
 
 
 publish("layer_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-05) -> Tensor", layer_norm)

@@ -1,51 +1,31 @@
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from torchext._ops.autograd import call_backward
-from torchext._ops.library import native, publish
-from torchext.attention._calls import INDEXED_POSITIONS, entry, require_rows
+from torchext._ops import native, publish
+from torchext._ops.arguments import number, tensor
+from torchext.attention._schemas import INDEXED_POSITIONS
 
 
 @native
-def _masked_softmax_forward(scores: Tensor, *_: object) -> Tensor:
+def _masked_softmax_forward(scores: Tensor) -> Tensor:
     return scores.new_empty(scores.shape)
 
 
 @native
-def _masked_softmax_backward(grad: Tensor, result: Tensor, *_: object) -> Tensor:
+def _masked_softmax_backward(result: Tensor) -> Tensor:
     return result.new_empty(result.shape)
 
 
-class _Softmax(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        scores: Tensor,
-        lengths: Tensor | None,
-        mask: Tensor | None,
-        index: Tensor | None,
-        scale: float,
-        log: bool,
-    ) -> Any:
-        return _masked_softmax_forward(scores, lengths, mask, index, scale, log)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        _, lengths, mask, index, ctx.scale, ctx.log = inputs
-        ctx.save_for_backward(output, lengths, mask, index)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        grad_scores = call_backward(_masked_softmax_backward, grad, *ctx.saved_tensors, ctx.scale, ctx.log)
-        return grad_scores, None, None, None, None, None
-
-
-def _number(scale: float) -> float:
-    # A tensor would pass for a number, and a learned one would get no gradient.
-    if type(scale) is not float and isinstance(scale, Tensor):
-        raise TypeError("scale: expected a number, got a tensor; multiply the scores by it instead")
-    return scale
+@_masked_softmax_forward.gradient("scores")
+def _softmax_gradient(
+    grad: Tensor,
+    result: Tensor,
+    lengths: Tensor | None,
+    mask: Tensor | None,
+    index: Tensor | None,
+    scale: float,
+    log: bool,
+) -> Tensor:
+    return _masked_softmax_backward(grad, result, lengths, mask, index, scale, log)
 
 
 def masked_softmax(
@@ -56,9 +36,16 @@ def masked_softmax(
     index: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
-    """The softmax of `scale * scores`, [N, ..., S], over the valid positions, and 0 at the others."""
-    result: Tensor = entry(_Softmax, scores)(scores, lengths, mask, index, _number(scale), False)
-    return result
+    """The softmax of `scale * scores` over the valid positions, and 0 at the others.
+
+    Args:
+        scores: `[N, ..., S]`, for N hypotheses. The result has its shape and dtype.
+        lengths: `[B]`, integers: how many of each sentence's first positions are valid.
+        mask: `[B, S]`, True where valid, in place of `lengths`. With neither, all positions are.
+        index: `[N]`, integers: each hypothesis's sentence. Without it N = B.
+        scale: A number that multiplies the scores.
+    """
+    return _masked_softmax_forward(scores, lengths, mask, index, number(scale, "scale"), False)
 
 
 def masked_log_softmax(
@@ -69,14 +56,28 @@ def masked_log_softmax(
     index: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
-    """The log-softmax of `scale * scores`, [N, ..., S], over the valid positions, and -inf at the others."""
-    result: Tensor = entry(_Softmax, scores)(scores, lengths, mask, index, _number(scale), True)
-    return result
+    """The log-softmax of `scale * scores` over the valid positions, and -inf at the others.
+
+    Args:
+        scores: `[N, ..., S]`, for N hypotheses. The result has its shape and dtype.
+        lengths: `[B]`, integers: how many of each sentence's first positions are valid.
+        mask: `[B, S]`, True where valid, in place of `lengths`. With neither, all positions are.
+        index: `[N]`, integers: each hypothesis's sentence. Without it N = B.
+        scale: A number that multiplies the scores.
+    """
+    return _masked_softmax_forward(scores, lengths, mask, index, number(scale, "scale"), True)
 
 
 def log_softmax(x: Tensor) -> Tensor:
-    """The log-softmax over the last dimension."""
-    require_rows(x)
+    """The log-softmax over the last dimension.
+
+    Args:
+        x: `[..., V]`. The result has its shape and dtype.
+    """
+    if not tensor(x, "x").is_floating_point():
+        raise ValueError(f"x: expected dtype float16, bfloat16, float32 or float64, got {x.dtype}")
+    if x.dim() == 0:
+        raise ValueError("x: expected at least one dimension, got shape []")
     return masked_log_softmax(x)
 
 

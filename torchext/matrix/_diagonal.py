@@ -1,55 +1,52 @@
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from torchext._ops.autograd import apply, call_backward
-from torchext._ops.library import native, publish
-from torchext.matrix._arguments import alike, tensor, wide
+from torchext._ops import native, publish
+from torchext._ops.arguments import alike, tensor
+from torchext._ops.arguments import wide as widened
 
 
 @native
-def _diag_matmul_forward(a: Tensor, b: Tensor, widened: bool) -> Tensor:
-    return a.new_empty(a.shape[:-1], dtype=wide(a.dtype) if widened else a.dtype)
+def _diag_matmul_forward(a: Tensor, wide: bool) -> Tensor:
+    return a.new_empty(a.shape[:-1], dtype=widened(a.dtype) if wide else a.dtype)
 
 
 @native
-def _diag_matmul_backward(grad: Tensor, like: Tensor, other: Tensor) -> Tensor:
+def _diag_matmul_backward(like: Tensor, other: Tensor) -> Tensor:
     if like.stride(-2) == 1 and like.stride(-1) != 1:
         return other.new_empty(other.mT.shape).mT
     return other.new_empty(other.shape)
 
 
-class _DiagMatmul(torch.autograd.Function):
-    @staticmethod
-    def forward(a: Tensor, b: Tensor, widened: bool) -> Any:
-        return _diag_matmul_forward(a, b, widened)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[:2])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        a, b = ctx.saved_tensors
-        grad = grad.to(a.dtype)
-        return (
-            call_backward(_diag_matmul_backward, grad, a, b.mT) if ctx.needs_input_grad[0] else None,
-            call_backward(_diag_matmul_backward, grad, b.mT, a).mT if ctx.needs_input_grad[1] else None,
-            None,
-        )
+@_diag_matmul_forward.gradient("a", "b")
+def _diag_matmul_gradient(
+    grad: Tensor, a: Tensor, b: Tensor, want_a: bool, want_b: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    grad = grad.to(a.dtype)
+    return (
+        _diag_matmul_backward(grad, a, b.mT) if want_a else None,
+        _diag_matmul_backward(grad, b.mT, a).mT if want_b else None,
+    )
 
 
 def diag_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """[..., M, K] and [..., K, M] -> [..., M]: the diagonal of a @ b, without the product."""
-    result: Tensor = apply(_DiagMatmul, *alike(tensor(a, "a"), tensor(b, "b")), False)
-    return result
+    """`[..., M]`: the diagonal of `a @ b`, without the product.
+
+    Args:
+        a: `[..., M, K]`.
+        b: `[..., K, M]`.
+    """
+    return _diag_matmul_forward(*alike(tensor(a, "a"), tensor(b, "b")), False)
 
 
 def trace_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """[..., M, K] and [..., K, M] -> [...]: the trace of a @ b, without the product."""
+    """`[...]`: the trace of `a @ b`, without the product.
+
+    Args:
+        a: `[..., M, K]`.
+        b: `[..., K, M]`.
+    """
     a, b = alike(tensor(a, "a"), tensor(b, "b"))
-    diagonal: Tensor = apply(_DiagMatmul, a, b, True)
+    diagonal: Tensor = _diag_matmul_forward(a, b, True)
     return diagonal.sum(-1).to(a.dtype)
 
 

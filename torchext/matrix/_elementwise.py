@@ -1,94 +1,96 @@
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from torchext._ops.autograd import apply, call_backward
-from torchext._ops.library import native, publish
-from torchext.matrix._arguments import alike, number, tensor, varies, wide
+from torchext._ops import native, publish
+from torchext._ops.arguments import alike, number, tensor, wide
 
 
 @native
-def _mul_div_forward(a: Tensor, *_: object) -> Tensor:
+def _mul_div_forward(a: Tensor) -> Tensor:
     return a.new_empty(a.shape)
 
 
 @native
-def _mul_div_backward(grad: Tensor, a: Tensor, *_: object) -> list[Tensor]:
+def _mul_div_backward(a: Tensor) -> list[Tensor]:
     return [a.new_empty(a.shape) for _ in range(3)]
 
 
 @native
-def _rescale_bias_forward(bias: Tensor, *_: object) -> Tensor:
+def _rescale_bias_forward(bias: Tensor) -> Tensor:
     return bias.new_empty(bias.shape)
 
 
 @native
-def _rescale_bias_backward(grad: Tensor, bias: Tensor, *_: object) -> list[Tensor]:
+def _rescale_bias_backward(bias: Tensor) -> list[Tensor]:
     return [bias.new_empty(bias.shape) for _ in range(2)]
 
 
 @native
-def _l1_step(*_: object) -> None:
+def _l1_step() -> None:
     return None
 
 
-def _as_tuple(operator: Any, *args: Any) -> tuple[Tensor, ...]:
-    """Autograd does not look into a list of results."""
-    return tuple(operator(*args))
+@_mul_div_forward.gradient("a", "b", "c")
+def _mul_div_gradient(grad: Tensor, a: Tensor, b: Tensor, c: Tensor) -> list[Tensor]:
+    return _mul_div_backward(grad, a, b, c)
 
 
-class _MulDiv(torch.autograd.Function):
-    @staticmethod
-    def forward(a: Tensor, b: Tensor, c: Tensor) -> Any:
-        return _mul_div_forward(a, b, c)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return call_backward(_as_tuple, _mul_div_backward, grad, *ctx.saved_tensors)
+@_rescale_bias_forward.gradient("bias", "activity")
+def _rescale_bias_gradient(
+    grad: Tensor, bias: Tensor, activity: Tensor, target: float, max_factor: float, total: float
+) -> list[Tensor]:
+    return _rescale_bias_backward(grad, bias, activity, target, max_factor, total)
 
 
-class _RescaleBias(torch.autograd.Function):
-    @staticmethod
-    def forward(bias: Tensor, activity: Tensor, target: float, max_factor: float, total: float) -> Any:
-        return _rescale_bias_forward(bias, activity, target, max_factor, total)
+def _varies(value: float | Tensor, name: str, device: torch.device) -> bool:
+    """Whether a number is a tensor, or one that changes between calls of compiled code.
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        ctx.rule = inputs[2:]
-        ctx.save_for_backward(*inputs[:2])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        grads = call_backward(_as_tuple, _rescale_bias_backward, grad, *ctx.saved_tensors, *ctx.rule)
-        return *grads, None, None, None
+    A native operator takes its numbers as constants, so each new value would compile again.
+    """
+    if not isinstance(value, Tensor):
+        number(value, name)
+        return torch.compiler.is_compiling() and not torch.fx.experimental.symbolic_shapes.has_static_value(
+            value
+        )
+    if value.dim() != 0 or value.is_complex() or (value.device != device and value.device.type != "cpu"):
+        raise ValueError(
+            f"{name}: expected a number, or a real tensor of shape [] on {device}, "
+            f"got {value.dtype} {list(value.shape)} on {value.device}"
+        )
+    return True
 
 
 def mul_div(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    """a * b / c for tensors of one shape. Where c is 0 the result is a, and only a has a gradient."""
-    result: Tensor = apply(_MulDiv, *alike(tensor(a, "a"), tensor(b, "b"), tensor(c, "c")))
-    return result
+    """`a * b / c`, even where `a * b` is out of range. Where c is 0 it is a, and only a has a gradient.
+
+    Args:
+        a: Of any shape, which the result has too.
+        b: Of the same shape.
+        c: Of the same shape.
+    """
+    return _mul_div_forward(*alike(tensor(a, "a"), tensor(b, "b"), tensor(c, "c")))
 
 
 def rescale_bias(
     bias: Tensor, activity: Tensor, target: float, max_factor: float, total: float | Tensor
 ) -> Tensor:
-    """The bias times r / target, where r = activity / total, but by no more than `max_factor` either way.
+    """The bias times `r / target`, where `r = activity / total`, but by no more than `max_factor` either way.
 
-    r must be in [0, 1.01). `total` may be a tensor of shape [].
+    Args:
+        bias: Of any shape, which the result has too.
+        activity: Of the same shape: each unit's summed activations. r must be in [0, 1.01).
+        target: The r at which the bias stays as it is.
+        max_factor: The factor is held between `1 / max_factor` and this.
+        total: How many frames `activity` sums: a number, or a tensor `[]`.
     """
     bias, activity = alike(tensor(bias, "bias"), tensor(activity, "activity"))
     rule = number(target, "target"), number(max_factor, "max_factor")
     dtype = bias.dtype
-    if varies(total, "total", bias.device):
+    if _varies(total, "total", bias.device):
         if bias.is_floating_point() and activity.dtype == dtype:  # or else the operator says what is wrong
             bias, activity = bias.to(wide(dtype)), activity.to(wide(dtype)) / total
         total = 1.0
-    result: Tensor = apply(_RescaleBias, bias, activity, *rule, total)
+    result = _rescale_bias_forward(bias, activity, *rule, total)
     return result if result.dtype == dtype else result.to(dtype)
 
 
@@ -96,7 +98,12 @@ def l1_step_(weight: Tensor, grad: Tensor, l1: float | Tensor, lr: float | Tenso
     """Kaldi's L1 step, in place, before the optimiser's own. A zero weight is left alone.
 
     With s = l1 * sign(w): if w - lr * g - s would cross zero, w and g become 0, and otherwise w -= s.
-    `l1` and `lr` may be tensors of shape [].
+
+    Args:
+        weight: w, of any shape. It is overwritten.
+        grad: g, of the same shape. It is overwritten.
+        l1: The step towards zero: a number, or a tensor `[]`.
+        lr: The optimiser's learning rate: a number, or a tensor `[]`.
     """
     written = tensor(weight, "weight"), tensor(grad, "grad")
     for name, value in (("weight", weight), ("grad", grad), ("l1", l1), ("lr", lr)):
@@ -111,7 +118,7 @@ def l1_step_(weight: Tensor, grad: Tensor, l1: float | Tensor, lr: float | Tenso
             and torch.autograd.forward_ad.unpack_dual(value).tangent is not None
         ):
             raise RuntimeError("torchext: forward-mode derivatives of l1_step_ are not supported")
-    l1_varies, lr_varies = varies(l1, "l1", weight.device), varies(lr, "lr", weight.device)
+    l1_varies, lr_varies = _varies(l1, "l1", weight.device), _varies(lr, "lr", weight.device)
     rates = None
     if l1_varies or lr_varies:
         one = weight.new_ones((), dtype=torch.float64)

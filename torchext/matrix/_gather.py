@@ -1,11 +1,8 @@
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from torchext._ops.autograd import apply, call_backward
-from torchext._ops.library import native, publish
-from torchext.matrix._arguments import tensor
+from torchext._ops import native, publish
+from torchext._ops.arguments import tensor
 
 
 def _resized(x: Tensor, rows: bool, size: int) -> Tensor:
@@ -18,7 +15,7 @@ def _gather_forward(x: Tensor, index: Tensor, rows: bool) -> Tensor:
 
 
 @native
-def _gather_backward(grad: Tensor, starts: Tensor, order: Tensor, rows: bool) -> Tensor:
+def _gather_backward(grad: Tensor, starts: Tensor, rows: bool) -> Tensor:
     return _resized(grad, rows, starts.shape[0] - 1)
 
 
@@ -28,63 +25,54 @@ def _sum_column_ranges_forward(x: Tensor, ranges: Tensor) -> Tensor:
 
 
 @native
-def _sum_column_ranges_backward(grad: Tensor, ranges: Tensor, width: int) -> Tensor:
+def _sum_column_ranges_backward(grad: Tensor, width: int) -> Tensor:
     return _resized(grad, False, width)
 
 
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(x: Tensor, index: Tensor, rows: bool) -> Any:
-        return _gather_forward(x, index, rows)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        x, index, ctx.rows = inputs
-        ctx.size = x.shape[-2 if ctx.rows else -1]
-        ctx.save_for_backward(index)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (index,) = ctx.saved_tensors
-        if ctx.size < 2**31 - 1:  # a radix sort takes half the passes
-            index = index.clamp(-1, ctx.size).int()
-        keys, order = index.contiguous().sort(stable=True)
-        starts = torch.searchsorted(keys, torch.arange(ctx.size + 1, dtype=keys.dtype, device=keys.device))
-        return call_backward(_gather_backward, grad, starts, order, ctx.rows), None, None
+@_gather_forward.gradient("x")
+def _gather_gradient(grad: Tensor, x_shape: torch.Size, index: Tensor, rows: bool) -> Tensor:
+    size = x_shape[-2 if rows else -1]
+    if size < 2**31 - 1:  # a radix sort takes half the passes
+        index = index.clamp(-1, size).int()
+    keys, order = index.contiguous().sort(stable=True)
+    starts = torch.searchsorted(keys, torch.arange(size + 1, dtype=keys.dtype, device=keys.device))
+    return _gather_backward(grad, starts, order, rows)
 
 
-class _SumColumnRanges(torch.autograd.Function):
-    @staticmethod
-    def forward(x: Tensor, ranges: Tensor) -> Any:
-        return _sum_column_ranges_forward(x, ranges)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        x, ranges = inputs
-        ctx.width = x.shape[-1]
-        ctx.save_for_backward(ranges)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return call_backward(_sum_column_ranges_backward, grad, *ctx.saved_tensors, ctx.width), None
+@_sum_column_ranges_forward.gradient("x")
+def _sum_column_ranges_gradient(grad: Tensor, x_shape: torch.Size, ranges: Tensor) -> Tensor:
+    return _sum_column_ranges_backward(grad, ranges, x_shape[-1])
 
 
 def gather_rows(x: Tensor, index: Tensor) -> Tensor:
-    """[..., R, C] -> [..., N, C]: row n is row index[n] of x, or zeros if that is -1."""
-    result: Tensor = apply(_Gather, tensor(x, "x"), tensor(index, "index"), True)
-    return result
+    """`[..., N, C]`: row n is row `index[n]` of x.
+
+    Args:
+        x: `[..., R, C]`.
+        index: `[N]`, integers below R. -1 gives a row of zeros.
+    """
+    return _gather_forward(tensor(x, "x"), tensor(index, "index"), True)
 
 
 def gather_columns(x: Tensor, index: Tensor) -> Tensor:
-    """[..., C] -> [..., N]: column n is column index[n] of x, or zeros if that is -1."""
-    result: Tensor = apply(_Gather, tensor(x, "x"), tensor(index, "index"), False)
-    return result
+    """`[..., N]`: column n is column `index[n]` of x.
+
+    Args:
+        x: `[..., C]`.
+        index: `[N]`, integers below C. -1 gives a column of zeros.
+    """
+    return _gather_forward(tensor(x, "x"), tensor(index, "index"), False)
 
 
 def sum_column_ranges(x: Tensor, ranges: Tensor) -> Tensor:
-    """[..., C] -> [..., K]: column k is the sum of the columns from ranges[k, 0] up to ranges[k, 1]."""
-    result: Tensor = apply(_SumColumnRanges, tensor(x, "x"), tensor(ranges, "ranges"))
-    return result
+    """`[..., K]`: column k is the sum of a range of the columns of x.
+
+    Args:
+        x: `[..., C]`.
+        ranges: `[K, 2]`, integers: each range's first column, and the one after its last. Ranges may
+            overlap or be empty.
+    """
+    return _sum_column_ranges_forward(tensor(x, "x"), tensor(ranges, "ranges"))
 
 
 publish("gather_rows(Tensor x, Tensor index) -> Tensor", gather_rows)

@@ -1,23 +1,25 @@
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchext._ops.autograd import apply, call_backward
-from torchext._ops.library import native, publish
-from torchext._ops.reduction import REDUCTIONS, choice
-from torchext.matrix._arguments import tensor, wide
+from torchext._ops import native, publish
+from torchext._ops.arguments import REDUCTIONS, choice, tensor, wide
 
 _NONE, _MEAN = REDUCTIONS.index("none"), REDUCTIONS.index("mean")
 
 
 class FrameCrossEntropy(NamedTuple):
+    """The `loss`, and each row's `argmax`."""
+
     loss: Tensor
     #: int64, with the shape of the targets, and -100 where they are.
     argmax: Tensor
 
 
 class SparseLogLikelihood(NamedTuple):
+    """The weighted `sum` of log probabilities, and the `total_weight`, each `[]`."""
+
     sum: Tensor
     total_weight: Tensor
 
@@ -34,83 +36,70 @@ def _frame_cross_entropy_forward(logits: Tensor, targets: Tensor, reduction: int
 
 
 @native
-def _frame_cross_entropy_backward(grad: Tensor, logits: Tensor, *_: object) -> Tensor:
+def _frame_cross_entropy_backward(logits: Tensor) -> Tensor:
     return logits.new_empty(logits.shape)
 
 
 @native
-def _sparse_log_likelihood_forward(probs: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+def _sparse_log_likelihood_forward(probs: Tensor) -> tuple[Tensor, Tensor]:
     return probs.new_empty((), dtype=wide(probs.dtype)), probs.new_empty((), dtype=wide(probs.dtype))
 
 
 @native
-def _sparse_log_likelihood_backward(
+def _sparse_log_likelihood_backward(probs: Tensor, weights: Tensor, dense: bool) -> tuple[Tensor, Tensor]:
+    return probs.new_empty(probs.shape if dense else (0,)), weights.new_empty(weights.shape)
+
+
+@_frame_cross_entropy_forward.gradient("logits", results=("loss", "argmax", "normalisers", "frames"))
+def _frame_cross_entropy_gradient(
+    grad: Tensor, logits: Tensor, targets: Tensor, reduction: int, normalisers: Tensor, frames: Tensor
+) -> Tensor:
+    divisor = frames if reduction == _MEAN else None
+    return _frame_cross_entropy_backward(grad, logits, targets, normalisers, divisor)
+
+
+@_sparse_log_likelihood_forward.gradient("probs", "weights", results=("sum", "total"))
+def _sparse_log_likelihood_gradient(
     grad_sum: Tensor | None,
     grad_total: Tensor | None,
     probs: Tensor,
     rows: Tensor,
     columns: Tensor,
     weights: Tensor,
-    dense: bool,
+    want_probs: bool,
 ) -> tuple[Tensor, Tensor]:
-    return probs.new_empty(probs.shape if dense else (0,)), weights.new_empty(weights.shape)
-
-
-class _FrameCrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(logits: Tensor, targets: Tensor, reduction: int) -> Any:
-        return _frame_cross_entropy_forward(logits, targets, reduction)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        logits, targets, reduction = inputs
-        _, argmax, normalisers, frames = output
-        ctx.mark_non_differentiable(argmax, normalisers, frames)
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(logits, targets, normalisers, frames if reduction == _MEAN else None)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: object) -> Any:
-        if grad is None:
-            return None, None, None
-        return call_backward(_frame_cross_entropy_backward, grad, *ctx.saved_tensors), None, None
-
-
-class _SparseLogLikelihood(torch.autograd.Function):
-    @staticmethod
-    def forward(probs: Tensor, rows: Tensor, columns: Tensor, weights: Tensor) -> Any:
-        return _sparse_log_likelihood_forward(probs, rows, columns, weights)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, grad_sum: Tensor | None, grad_total: Tensor | None) -> Any:
-        dense = ctx.needs_input_grad[0]
-        probs, weights = call_backward(
-            _sparse_log_likelihood_backward, grad_sum, grad_total, *ctx.saved_tensors, dense
-        )
-        return probs if dense else None, None, None, weights
+    return _sparse_log_likelihood_backward(grad_sum, grad_total, probs, rows, columns, weights, want_probs)
 
 
 def frame_cross_entropy(logits: Tensor, targets: Tensor, *, reduction: str = "mean") -> FrameCrossEntropy:
-    """The softmax cross-entropy of logits, [..., V], and each row's argmax, from one read of them.
+    """The softmax cross-entropy of logits and each row's first argmax, from one read of them.
 
-    Rows whose target is -100 are padding: they are left out of the mean, and their argmax is -100.
+    Args:
+        logits: `[..., V]`.
+        targets: `[...]`, integers: each row's class. -100 marks padding, whose loss is 0, whose argmax is
+            -100, and which the mean leaves out.
+        reduction: "mean" or "sum" for a loss `[]`, or "none" for `[...]`.
     """
     mode = choice(reduction, REDUCTIONS, "reduction")
-    loss, argmax, _, _ = apply(_FrameCrossEntropy, tensor(logits, "logits"), tensor(targets, "targets"), mode)
+    loss, argmax, _, _ = _frame_cross_entropy_forward(
+        tensor(logits, "logits"), tensor(targets, "targets"), mode
+    )
     return FrameCrossEntropy(loss, argmax)
 
 
 def sparse_log_likelihood(
     probs: Tensor, rows: Tensor, columns: Tensor, weights: Tensor
 ) -> SparseLogLikelihood:
-    """The sum of weights[n] * log(probs[rows[n], columns[n]]), and the sum of the weights."""
+    """The sum of `weights[n] * log(probs[rows[n], columns[n]])`, and the sum of the weights.
+
+    Args:
+        probs: `[R, C]`: probabilities, not their logarithms.
+        rows: `[N]`, integers: each entry's row.
+        columns: `[N]`, integers: each entry's column. Entries may share a cell.
+        weights: `[N]`. An entry of weight 0 adds 0, even where its probability is 0.
+    """
     entries = tensor(rows, "rows"), tensor(columns, "columns"), tensor(weights, "weights")
-    return SparseLogLikelihood(*apply(_SparseLogLikelihood, tensor(probs, "probs"), *entries))
+    return SparseLogLikelihood(*_sparse_log_likelihood_forward(tensor(probs, "probs"), *entries))
 
 
 publish(

@@ -7,11 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from torchext import matrix
-from torchext.matrix._arguments import integer, integers, number, sides
+from torchext._ops.arguments import integer, integers, number
+from torchext.matrix._blocks import sides
 
 
 class Splice(nn.Module):
-    """`torchext.matrix.splice` with fixed offsets."""
+    """`torchext.matrix.splice` with fixed offsets: `[..., T, D]` to `[..., T, K * D]`.
+
+    It is called with the frames and, optionally, each utterance's length, `[...]`.
+
+    Args:
+        offsets: The K distances from a frame to those that are put side by side.
+    """
 
     def __init__(self, offsets: Sequence[int]) -> None:
         super().__init__()
@@ -27,7 +34,12 @@ class Splice(nn.Module):
 
 
 class GroupPNorm(nn.Module):
-    """`torchext.matrix.group_pnorm` as a layer."""
+    """`torchext.matrix.group_pnorm` as a layer: `[..., G * group_size]` to `[..., G]`.
+
+    Args:
+        group_size: How many neighbouring columns make a group.
+        p: The norm's order, from 1 to inf.
+    """
 
     def __init__(self, group_size: int, p: float = 2.0) -> None:
         super().__init__()
@@ -46,9 +58,15 @@ class GroupPNorm(nn.Module):
 
 
 class BlockDiagonalLinear(nn.Module):
-    """x @ block_diag(*blocks) + bias. `shapes` lists each block's (inputs, outputs), which is also its shape.
+    """`x @ block_diag(*blocks) + bias`: `[..., sum of inputs]` to `[..., sum of outputs]`.
 
     Each block and its part of the bias start as those of an `nn.Linear` of that size do.
+
+    Args:
+        shapes: Each block's (inputs, outputs), which is also its shape.
+        bias: Whether it has a bias.
+        device: Where the parameters are made.
+        dtype: The parameters' dtype.
     """
 
     def __init__(

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchext._ops.arguments import number, tensor
 from torchext.attention import Attended, additive_attention, layer_norm, masked_softmax
 
 
@@ -10,6 +11,13 @@ class AdditiveAttention(torch.nn.Module):
     """Bahdanau's attention: the energy of a key is `v · tanh(query_projection(query) + key_projection(key))`.
 
     A decoder projects the keys once with `project_keys`, and calls `attend` at each step.
+
+    Args:
+        query_size: The last dimension of the queries.
+        key_size: The last dimension of the keys.
+        hidden_size: The size that both are projected to, and that of `v`.
+        device: Where the parameters are made.
+        dtype: The parameters' dtype.
     """
 
     def __init__(
@@ -34,9 +42,16 @@ class AdditiveAttention(torch.nn.Module):
     def project_keys(
         self, keys: Tensor, lengths: Tensor | None = None, *, mask: Tensor | None = None
     ) -> Tensor:
-        """[B, S, key_size] to [B, S, hidden_size]. `lengths` or `mask` keeps padding out of the gradients."""
+        """`[B, S, hidden_size]`: the keys as `attend` takes them, with padding kept out of the gradients.
+
+        Args:
+            keys: `[B, S, key_size]`, for B sentences.
+            lengths: `[B]`, integers: how many of each sentence's first positions are valid.
+            mask: `[B, S]`, True where valid, in place of `lengths`. With neither, all positions are.
+        """
         _require_size(keys, "keys", "B, S", self.key_projection.in_features)
-        if torch.is_grad_enabled() and (lengths is not None or mask is not None):
+        may_train = torch.is_grad_enabled() or torch.compiler.is_exporting()
+        if may_train and (lengths is not None or mask is not None):
             # The projection's weight gradient would multiply a NaN in the padding by 0.
             keys = keys.masked_fill(_padding(keys, lengths, mask)[:, :, None], 0)
         projected: Tensor = self.key_projection(keys)
@@ -52,7 +67,16 @@ class AdditiveAttention(torch.nn.Module):
         mask: Tensor | None = None,
         index: Tensor | None = None,
     ) -> Attended:
-        """As calling the module, for keys that `project_keys` gave."""
+        """As calling the module, for keys that `project_keys` gave.
+
+        Args:
+            query: `[N, query_size]`, for N hypotheses.
+            projected_keys: `[B, S, hidden_size]`.
+            values: `[B, S, D]`.
+            lengths: `[B]`, integers: how many of each sentence's first positions are valid.
+            mask: `[B, S]`, True where valid, in place of `lengths`. With neither, all positions are.
+            index: `[N]`, integers: each hypothesis's sentence. Without it N = B.
+        """
         _require_size(query, "query", "N", self.query_projection.in_features)
         projected = self.query_projection(query)
         return additive_attention(projected, projected_keys, values, self.v, lengths, mask=mask, index=index)
@@ -67,16 +91,25 @@ class AdditiveAttention(torch.nn.Module):
         mask: Tensor | None = None,
         index: Tensor | None = None,
     ) -> Attended:
-        """`query` is [N, query_size], `keys` [B, S, key_size], and `values` [B, S, D] or the keys."""
+        """The context, `[N, D]`, and the attention weights, `[N, S]`.
+
+        Args:
+            query: `[N, query_size]`, for N hypotheses.
+            keys: `[B, S, key_size]`, for B sentences.
+            values: `[B, S, D]`, or None for the keys.
+            lengths: `[B]`, integers: how many of each sentence's first positions are valid.
+            mask: `[B, S]`, True where valid, in place of `lengths`. With neither, all positions are.
+            index: `[N]`, integers: each hypothesis's sentence. Without it N = B.
+        """
         projected = self.project_keys(keys, lengths, mask=mask)
         return self.attend(
             query, projected, keys if values is None else values, lengths, mask=mask, index=index
         )
 
 
-def _require_size(tensor: Tensor, name: str, leading: str, size: int) -> None:
-    if tensor.dim() != leading.count(",") + 2 or tensor.shape[-1] != size:
-        raise ValueError(f"{name}: expected shape [{leading}, {size}], got {list(tensor.shape)}")
+def _require_size(x: Tensor, name: str, leading: str, size: int) -> None:
+    if tensor(x, name).dim() != leading.count(",") + 2 or x.shape[-1] != size:
+        raise ValueError(f"{name}: expected shape [{leading}, {size}], got {list(x.shape)}")
 
 
 def _padding(keys: Tensor, lengths: Tensor | None, mask: Tensor | None) -> Tensor:
@@ -86,7 +119,15 @@ def _padding(keys: Tensor, lengths: Tensor | None, mask: Tensor | None) -> Tenso
 
 
 class LayerNorm(torch.nn.Module):
-    """`layer_norm` over a last dimension of `size`. It loads the state of a `torch.nn.LayerNorm(size)`."""
+    """`layer_norm` of `[..., size]`. It loads the state of a `torch.nn.LayerNorm(size)`.
+
+    Args:
+        size: The last dimension of its input, and the size of `weight` and `bias`.
+        eps: Added to the variance.
+        bias: Whether it has a bias.
+        device: Where the parameters are made.
+        dtype: The parameters' dtype.
+    """
 
     def __init__(
         self,
@@ -99,7 +140,7 @@ class LayerNorm(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.size = size
-        self.eps = eps
+        self.eps = number(eps, "eps")
         self.weight = torch.nn.Parameter(torch.empty(size, device=device, dtype=dtype))
         self.bias = torch.nn.Parameter(torch.empty_like(self.weight)) if bias else None
         self.reset_parameters()
@@ -110,7 +151,7 @@ class LayerNorm(torch.nn.Module):
             torch.nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.dim() == 0 or x.shape[-1] != self.size:
+        if tensor(x, "x").dim() == 0 or x.shape[-1] != self.size:
             raise ValueError(f"x: expected shape [..., {self.size}], got {list(x.shape)}")
         return layer_norm(x, self.weight, self.bias, self.eps)
 
