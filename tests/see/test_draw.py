@@ -196,3 +196,12 @@ def test_an_slf_file_is_drawn_under_its_own_scales(run, data):
     assert "acoustic scale 0.0833, graph scale 1, word penalty -0.417" in out
     best = re.findall(r'label="(.*?)\\n.*royalblue', out)
     assert sorted(best) == ["!ENTER", "!EXIT", "HEARTS", "OF", "TEN", "ε"]
+
+
+def test_bytes_that_are_not_utf_8_are_drawn_as_escapes(run, tmp_path):
+    (tmp_path / "lat").write_bytes(b"cl\xe9 \n0 1 1 0,0,1\n1\n\n")
+    (tmp_path / "words").write_bytes(b"<eps> 0\ncaf\xe9 1\n")
+    result = run("draw", tmp_path / "lat", "--words", tmp_path / "words", "--key", "cl\udce9")
+    assert "caf\\\\udce9" in result.out and "cl\\udce9: drew" in result.err
+    assert run("inspect", tmp_path / "lat").rows["keys"] == "1 (cl\\udce9)"
+    assert run("inspect", tmp_path / "words").rows["symbols"] == "2 (<eps>, caf\\udce9)"

@@ -41,6 +41,7 @@ OTHERS = {
     "silence.csl": "1:2:3:4:5\n",
     "num_jobs": "8\n",
     "phone lengths": "u1 1 12 ; 5 3 ; 9 7\nu2 1 9 ; 4 4\n",
+    "show-alignments": "u1  [ 2 1 1 ] [ 4 3 ]\nu1  SIL  AH\n",
     "topo": "<Topology>\n<TopologyEntry>\n<ForPhones>\n1 2 3\n</ForPhones>\n",
     "mfcc.conf": "--use-energy=false\n--sample-frequency=8000\n--num-ceps=13\n",
     "wer_10": "%WER 12.50 [ 1 / 8, 0 ins, 0 del, 1 sub ]\n%SER 50.00 [ 1 / 2 ]\n",
@@ -82,6 +83,7 @@ KNOWN = {
     "text.int": ("u1 17 4 250\nu2 9 17\n", Kind.INTEGERS),
     "alignments with numbers for keys": ("1001 4 1 1 1 6 5 5 8 7 7\n1002 4 1 1 6 5\n", Kind.ALIGNMENTS),
     "LibriSpeech": ("19-198-0000 GOOD DAY\n19-198-0001 IT'S A FINE ONE\n", Kind.TRANSCRIPTS),
+    "graphs without weights": ("u1 \n0 1 5 5\n1\n\n", Kind.GRAPHS),
     "an acceptor": ("0 1 5\n1 2 6\n2\n", Kind.FST),
     "a long graph": ("".join(f"{n} {n + 1} 1 0\n" for n in range(20_000)), Kind.FST),
     "SLF without nodes": ("N=2 L=1\nJ=0 S=0 E=1 W=a\n", Kind.SLF),
@@ -142,3 +144,10 @@ def test_real_files(run, data):
     assert "cannot tell" in run("inspect", faults / "segments", status=1).err
     for name in ("lexiconp.txt", "htk.dict"):
         assert ": a lexicon" in run("inspect", faults / name).out
+
+
+@pytest.mark.parametrize(("entry", "what"), [("[ 1 0.5 ] [ 2 1 ]", "posteriors"), ("[ 0 1 1 ]", "vectors")])
+def test_an_scp_of_what_is_not_read(entry, what, run, tmp_path):
+    (tmp_path / "x.ark").write_text(f"a {entry}\nb {entry}\n")
+    (tmp_path / "x.scp").write_text("a x.ark:2\n")
+    assert f"it holds Kaldi {what}" in run("inspect", tmp_path / "x.scp", status=1).err

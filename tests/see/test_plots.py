@@ -73,3 +73,11 @@ def test_without_matplotlib(monkeypatch):
     assert "plot_alignment" in runpy.run_path(plot_alignment.__code__.co_filename)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         plot_alignment(torch.tensor([1]))
+
+
+def test_another_default_device_and_bytes_that_are_not_utf_8(ax):
+    ids, posteriors = torch.tensor([0, 0, 1]), torch.eye(3)
+    with torch.device("meta"):
+        plot_posteriors(posteriors, ids, symbols=["caf\udce9", "b", "c"], ax=ax)
+        plot_alignment({"cl\udce9": ids}, symbols=["caf\udce9", "b"], ax=ax)
+    assert {"caf\\udce9", "cl\\udce9"} <= texts(ax)

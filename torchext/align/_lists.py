@@ -23,7 +23,7 @@ def kind_of(items: Any) -> str | None:
     for item in items:
         if isinstance(item, str | bytes | bytearray):
             return "str" if isinstance(item, str) else "bytes"
-        if isinstance(item, Sequence | np.ndarray) and getattr(item, "ndim", 1) and len(item):
+        if (isinstance(item, Sequence) or (isinstance(item, np.ndarray) and item.ndim)) and len(item):
             return "words" if isinstance(item[0], str | bytes) else "integers"
     return None
 

@@ -86,9 +86,12 @@ def _mostly(test: Callable[[str], object], texts: Sequence[str]) -> bool:
 
 
 def _kaldi(source: str, lines: list[Line]) -> Transcripts:
-    split = [(line, *line.text.split(None, 1), "") for line in lines]
-    sentences = [line._replace(text=parts[1]) for line, *parts in split]
-    return Transcripts(source, sentences, {"key": [parts[0] for _, *parts in split]})
+    found = Transcripts(source, [], {"key": []})
+    for line in lines:
+        key, *words = line.text.split(None, 1)
+        found.sentences.append(line._replace(text="".join(words)))
+        found.keys["key"].append(key)
+    return found
 
 
 def _trn(source: str, lines: list[Line]) -> Transcripts:

@@ -70,7 +70,7 @@ def draw(
     else:
         if scales:
             raise ValueError(f"{min(scales)}: expected no scale beside posteriors, which already hold theirs")
-        values = torch.as_tensor(posteriors).detach().to("cpu", torch.float64)
+        values = torch.as_tensor(posteriors, device="cpu").detach().double()
         if values.shape != (item.num_edges,):
             raise ValueError(f"posteriors: expected shape [{item.num_edges}], got {list(values.shape)}")
         weights, best, basis = values.numpy(), [], []

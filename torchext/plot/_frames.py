@@ -35,12 +35,12 @@ def _frame_ids(values: Alignment | Tensor, name: str, *, phones: bool) -> Array:
     """One utterance's pdfs or, if wanted and there, phones."""
     if isinstance(values, Alignment):
         values = values.phones if phones and values.phones is not None else values.pdfs
-    ids = torch.as_tensor(values)
+    ids = torch.as_tensor(values, device="cpu")
     if ids.dim() == 2 and len(ids) == 1:
         ids = ids[0]
     if ids.dim() != 1 or (ids.is_floating_point() and len(ids)):
         raise ValueError(f"{name}: expected one utterance's integers [T], got {ids.dtype} {list(ids.shape)}")
-    return ids.long().cpu().numpy()
+    return ids.long().numpy()
 
 
 def _runs(ids: Array) -> list[tuple[int, int, int]]:
@@ -63,14 +63,14 @@ def plot_posteriors(
     Rows are the reference's pdfs and those that reach 0.01, at most `max_rows` with the most mass, in the
     order in which they occur. `symbols` names the pdfs. It draws into `ax`, or a new figure.
     """
-    matrix = torch.as_tensor(posteriors).detach()
+    matrix = torch.as_tensor(posteriors, device="cpu").detach()
     if matrix.dim() == 3 and len(matrix) == 1:
         matrix = matrix[0]
     if matrix.dim() != 2 or not matrix.numel():
         raise ValueError(f"posteriors: expected one utterance's [T, V], got shape {list(matrix.shape)}")
     if max_rows < 1:
         raise ValueError(f"max_rows: expected 1 or more, got {max_rows}")
-    values = matrix.to("cpu", torch.float32).numpy()
+    values = matrix.float().numpy()
     if (values < -_LEAST_SHOWN).any():
         raise ValueError(f"posteriors: expected probabilities, not logarithms, got {np.nanmin(values):.3g}")
     # NaN counts as much as a certainty, so that it is seen.

@@ -141,8 +141,6 @@ def classify_object(head: bytes, at_start: bool) -> Content:
             if content.kind in TABLES:
                 return content
     lines = _split(_as_text(head)[0], whole=False) or [[]]
-    if lines[0][:1] == [b"["]:
-        return Content(Kind.MATRICES)
     # A lattice starts on the line after its key. So does a graph in an archive, but not in a file of its own.
     for keyed in ([[b"key", *lines[0]], *lines[1:]], [[b"key"], *lines]):
         content = text_content(keyed, whole=False)

@@ -65,6 +65,9 @@ def _matrices(lines: Lines) -> Content | None:
         return None
     rest = start["rest"].replace(b";", b" ")
     if re.fullmatch(rb"[-+0-9.e ]*(?:\] \[[-+0-9.e ]*)+\]?", rest):
+        # Kaldi's show-alignments prints such brackets too, but not of pairs.
+        if any(len(frame.split()) % 2 for frame in rest.replace(b"[", b"").split(b"]")[:-1]):
+            return None
         raise Unknown("it holds Kaldi posteriors, which torchext does not read")
     closed = rest.endswith(b"]")
     if not closed and len(lines) > 1:
@@ -109,9 +112,8 @@ def _fsts(lines: Lines, whole: bool, has_gaps: bool) -> Kind | None:
             return Kind.LATTICES
         if not _is_graph(numeric, whole):
             return None
-        # A lattice without weights has three or four fields on an arc, and never a lone cost.
-        costs = any(len(line) in (2, 5) for line in numeric) and not any(len(line) == 3 for line in numeric)
-        return Kind.GRAPHS if costs else Kind.LATTICES
+        # Only a compact lattice has three fields on an arc.
+        return Kind.LATTICES if any(len(line) == 3 for line in numeric) else Kind.GRAPHS
     return Kind.FST if not weighted and _is_graph(numeric, whole) else None
 
 
