@@ -60,6 +60,16 @@ int Input::peek_beyond(size_t ahead) {
   }
 }
 
+std::string_view Input::peek_line() {
+  size_t searched = 0;
+  for (; has(searched + 1); searched = available()) {
+    const std::string_view text(buffer_.data() + cursor_, available());
+    const size_t end = text.find('\n', searched);
+    if (end != std::string_view::npos) return text.substr(0, end + 1);
+  }
+  return {buffer_.data() + cursor_, searched};
+}
+
 bool Input::starts_with(std::string_view text) {
   for (size_t i = 0; i < text.size(); ++i) {
     if (peek(i) != static_cast<unsigned char>(text[i])) return false;

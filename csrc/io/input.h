@@ -46,12 +46,22 @@ class Input {
   // Forgets what is buffered: the next piece begins at this byte of the file.
   void restart(int64_t byte);
   void forget_lines() { line_ = 0; }
+  // Moves `place` to a fault that showed only later.
+  void blame(Place place) {
+    last_ = place.byte;
+    line_ = place.line;
+  }
 
   int peek(size_t ahead = 0) {
     return has(ahead + 1) ? static_cast<unsigned char>(buffer_[cursor_ + ahead]) : kEnd;
   }
   // For a look past the end of an object, which is whole even if the stream breaks there.
   int peek_beyond(size_t ahead);
+  // The next byte if it has arrived, and otherwise kEnd. This never waits for a pipe.
+  int peek_arrived() const { return available() > 0 ? static_cast<unsigned char>(buffer_[cursor_]) : kEnd; }
+  // The bytes up to and with the next LF, unread; none at the end. It is for text whose lines Python has
+  // already bounded. The view lasts until the next read.
+  std::string_view peek_line();
   bool starts_with(std::string_view text);
   // Consumes `text` if it comes next.
   bool accept(std::string_view text);

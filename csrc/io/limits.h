@@ -22,10 +22,14 @@ constexpr int64_t kMostBlankBytes = 1 << (20 - kLowered);
 constexpr int64_t kMostStates = 1 << 26;
 constexpr int64_t kMostEdges = 1 << 26;
 constexpr int64_t kMostEdgeFrames = 1 << 29;
+// A graph that keeps its frameless arcs, for decoding.
+constexpr int64_t kMostUnfoldedStates = 1 << 29;
+constexpr int64_t kMostUnfoldedArcs = 1 << 30;
 // States beyond two for each line of text, or for each binary arc so far. In text they cost memory that no
 // byte of the file pays for, and in binary a run of zero bytes would make millions.
 constexpr int64_t kMostUnusedStates = 1 << (20 - kLowered);
 constexpr int64_t kMostSymbols = 1 << 24;
+constexpr int64_t kMostUnits = 1 << 29;
 
 // A graph's arcs once frameless ones are folded, and likewise its final weights and the words on either. The
 // second and third bound them by the size of the file: so many, and so many more for each arc or final

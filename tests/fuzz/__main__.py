@@ -1,4 +1,7 @@
-"""Fuzzes the parsers: `python -m tests.fuzz [TARGET ...] [--seconds 600]`. See docs/fuzzing.md."""
+"""Fuzzes the parsers: `python -m tests.fuzz [TARGET ...] [--seconds 600]`.
+
+See docs/internals/fuzzing.md.
+"""
 
 import argparse
 import sys

@@ -10,8 +10,6 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from tests.fuzz import seeds
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -65,15 +63,13 @@ def problem(target):
 
 def build(folder, optimisation):
     """Compiles the parsers and the targets as one unit, which reads the standard headers only once."""
-    batch = ROOT / "csrc" / "lattice" / "batch"
-    sources = [*sorted((ROOT / "csrc" / "io").glob("*.cpp")), batch / "topology.cpp", batch / "pieces.cpp"]
+    sources = sorted((ROOT / "csrc" / "io").rglob("*.cpp"))
     flags = ["-std=c++20", optimisation, "-gline-tables-only", "-w", f"-I{ROOT / 'csrc'}"]
     flags += ["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
     flags += ["-DFUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION"]
     # This catches an index past a vector's size that is within its capacity. _GLIBCXX_SANITIZE_VECTOR would
     # give false reports, as libFuzzer can bring copies of vector's functions that were built without it.
     flags += ["-D_GLIBCXX_ASSERTIONS"]
-    flags += [f"-isystem{Path(torch.__file__).parent / 'include'}"]
     flags += [f"--include={path}" for path in sources]
     folder.mkdir(parents=True, exist_ok=True)
     subprocess.run([*compiler(), *flags, ROOT / "tests/fuzz/native.cpp", "-o", folder / "native"], check=True)

@@ -6,19 +6,18 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <map>
 #include <memory>
 #include <span>
 #include <utility>
 
 #include "io/exports.h"
-#include "io/kaldi.h"
-#include "lattice/batch/tables.h"
+#include "io/kaldi/objects.h"
 
 namespace torchext::io::fuzz {
 namespace {
 
 using Ints = std::vector<int32_t>;
-using Doubles = std::vector<double>;
 
 void expect(bool holds, const char* promise) {
   if (holds) return;
@@ -40,13 +39,33 @@ void expect_scores(std::span<const double> scores) {
   for (const double score : scores) expect(score < HUGE_VAL, "no score is NaN or +infinity");
 }
 
+// As many transition-ids as the demo corpus has: phones of three states, each with a loop and a way on.
+std::vector<Value> model_arguments() {
+  constexpr int32_t kSize = 175;
+  static Ints phones(kSize), states(kSize), hmm_states(kSize), next_states(kSize);
+  static const std::vector<double> scores(kSize, -1);
+  for (int32_t id = 1; id < kSize; ++id) {
+    states[id] = (id - 1) / 2;
+    phones[id] = (states[id] / 3) + 1;
+    hmm_states[id] = states[id] % 3;
+    const int32_t onward = hmm_states[id] == 2 ? -1 : hmm_states[id] + 1;
+    next_states[id] = id % 2 == 1 ? hmm_states[id] : onward;
+  }
+  return {{"pdfs", 'i', 0, states.data(), kSize},
+          {"phones", 'i', 0, phones.data(), kSize},
+          {"states", 'i', 0, states.data(), kSize},
+          {"hmm_states", 'i', 0, hmm_states.data(), kSize},
+          {"next_states", 'i', 0, next_states.data(), kSize},
+          {"transition_scores", 'd', 0, scores.data(), kSize},
+          {"adds_transitions", kNumber, 1, nullptr, 0},
+          {"words_on_start", kNumber, 1, nullptr, 0}};
+}
+
 // How a file is read.
 struct Reading {
   std::string_view file;
   size_t piece_size;
   Extent extent = Extent::kValues;
-  // Whether to go on to the checks and tables that a Lattice makes.
-  bool prepares = false;
 };
 
 // A parser on a file, and a record of all that it has given.
@@ -54,48 +73,56 @@ class Session {
  public:
   explicit Session(const Reading& reading) : reading_(reading), rest_(reading.file) {
     current = this;
-    // Every other file is read with a model, whose ids are those of the demo corpus.
-    if (reading.file.size() % 2 == 0) return;
-    static const Ints table(175, 1);
-    exchange_.pdfs = exchange_.phones = table.data();
-    exchange_.table_size = std::ssize(table);
+    // Every other file is read with a model.
+    static const std::vector<Value> model = model_arguments();
+    if (reading.file.size() % 2 == 1) arguments_ = model;
   }
 
-  const Reading& reading() const { return reading_; }
-  bool has_model() const { return exchange_.table_size > 0; }
-  size_t size(int index) const { return static_cast<size_t>(exchange_.sizes[index]); }
   std::string& record() { return record_; }
+  bool has(const char* name) const { return numbers_.contains(name) || arrays_.contains(name); }
+  int64_t number(const char* name) const { return numbers_.at(name); }
+  template <class T = int32_t>
+  std::span<const T> array(const char* name) const {
+    const std::vector<char>& bytes = arrays_.at(name);
+    return {reinterpret_cast<const T*>(bytes.data()), bytes.size() / sizeof(T)};
+  }
 
-  bool call(int (*function)(Parser*, int64_t), int64_t argument = 0) {
-    const int status = function(parser_.get(), argument);
+  bool call(const char* reader, int64_t amount = 0) {
+    const int status = torchext_io_call(parser_.get(), reader, amount, arguments_.data(), std::ssize(arguments_));
     expect(status == kDone || status == kMalformed, "only malformed input fails");
-    expect(status == kDone || exchange_.text_size > 0, "a failure has a message");
+    expect(status == kDone || *exchange_.message != 0, "a failure has a message");
     expect(exchange_.place.byte <= std::ssize(reading_.file), "places lie in the file");
-    record_.append(exchange_.text, exchange_.text_size);
-    note(std::span(&exchange_.place, 1));
+    record_ += exchange_.message;
+    record_ += std::to_string(exchange_.place.byte) + ":" + std::to_string(exchange_.place.line);
+    take();
     return status == kDone;
   }
 
-  bool parse(int (*function)(Parser*, int64_t)) {
-    return call(function, static_cast<int64_t>(reading_.extent));
-  }
-  bool next_key() { return call(torchext_io_key) && exchange_.text_size > 0; }
+  bool parse(const char* reader) { return call(reader, static_cast<int64_t>(reading_.extent)); }
+  bool next_key() { return call("key") && !array<char>("text").empty(); }
   void restart(size_t byte) {
     rest_ = reading_.file.substr(byte);
-    call(torchext_io_restart, static_cast<int64_t>(byte));
-  }
-
-  template <class... Arrays>
-  void take(Arrays&... arrays) {
-    void* const addresses[] = {arrays.data()...};
-    torchext_io_take(parser_.get(), addresses);
-    (note(std::span(arrays)), ...);
+    call("restart", static_cast<int64_t>(byte));
   }
 
  private:
-  template <class T>
-  void note(std::span<T> values) {
-    if (!values.empty()) record_.append(reinterpret_cast<const char*>(values.data()), values.size_bytes());
+  void take() {
+    numbers_.clear();
+    arrays_.clear();
+    std::vector<void*> addresses;
+    for (const Value& value : std::span(exchange_.results, exchange_.num_results)) {
+      if (value.type == kNumber) {
+        record_ += std::to_string(numbers_[value.name] = static_cast<int64_t>(value.number));
+      } else if (value.type == kText) {
+        const auto* text = static_cast<const char*>(value.data);
+        arrays_[value.name].assign(text, text + value.count);
+      } else {
+        arrays_[value.name].resize(value.count * (value.type == 'i' || value.type == 'f' ? 4 : 8));
+        addresses.push_back(arrays_[value.name].data());
+      }
+    }
+    torchext_io_take(parser_.get(), addresses.data());
+    for (const auto& [name, bytes] : arrays_) record_.append(bytes.begin(), bytes.end());
   }
 
   static void pull() {
@@ -108,90 +135,89 @@ class Session {
   static inline Session* current = nullptr;
   Reading reading_;
   std::string_view rest_;
+  std::span<const Value> arguments_;
+  std::map<std::string, int64_t> numbers_;
+  std::map<std::string, std::vector<char>> arrays_;
   std::string record_;
   Exchange exchange_{};
   std::unique_ptr<Parser, void (*)(Parser*)> parser_{torchext_io_open(&exchange_, pull), torchext_io_close};
 };
 
+void expect_states(const Session& session, std::initializer_list<const char*> names) {
+  for (const char* name : names) expect_below(session.array(name), session.number("num_states"), "arcs join states");
+}
+
 bool take_lattice(Session& session) {
-  if (!session.parse(torchext_io_lattice)) return false;
-  const auto states = static_cast<int64_t>(session.size(0));
-  const size_t edges = session.size(1);
-  Ints sources(edges), targets(edges), words(edges), ends(edges);
-  Doubles graph(edges), acoustic(edges);
-  Ints labels(session.size(2)), pdfs(labels.size()), phones(session.has_model() ? labels.size() : 0);
-  session.take(sources, targets, words, graph, acoustic, ends, labels, pdfs, phones);
-  expect_below(sources, states, "sources are states");
-  expect_below(targets, states, "targets are states");
-  expect_below(pdfs, INT32_MAX, "pdfs are ids");
-  expect_ends(ends, labels.size());
-  expect_scores(graph);
-  expect_scores(acoustic);
-  if (!session.reading().prepares) return true;
-  try {
-    const lattice::Topology topology{states, sources, targets, words, ends};
-    lattice::Tables tables;
-    lattice::list_pieces(topology, lattice::schedule_sweeps(topology, tables), pdfs, phones, tables);
-  } catch (const std::invalid_argument& error) {
-    const std::string_view message = error.what();
-    expect(message.starts_with("the lattice has a cycle") || message.starts_with("the lattice has paths"),
-           "the parser leaves only cycles and path lengths unchecked");
-  }
+  if (!session.parse("lattice")) return false;
+  if (!session.has("sources")) return true;
+  expect_states(session, {"sources", "targets"});
+  expect_below(session.array("pdfs"), INT32_MAX, "pdfs are ids");
+  expect_ends(session.array("frame_ends"), session.array("labels").size());
+  expect_scores(session.array<double>("graph_scores"));
+  expect_scores(session.array<double>("acoustic_scores"));
+  return true;
+}
+
+bool take_fst(Session& session) {
+  if (!session.parse("fst")) return false;
+  expect_states(session, {"sources", "targets", "final_states"});
+  expect_below(session.array("words"), INT32_MAX, "words are ids");
   return true;
 }
 
 bool take_graph(Session& session) {
-  if (!session.parse(torchext_io_graph)) return false;
-  const auto states = static_cast<int64_t>(session.size(0));
-  const size_t arcs = session.size(2);
-  const size_t finals = session.size(4);
-  Ints pdfs(arcs), phones(session.has_model() ? arcs : 0), sources(arcs), targets(arcs), word_ends(arcs);
-  Ints words(session.size(3)), final_states(finals), final_words(session.size(5)), final_word_ends(finals);
-  Doubles scores(arcs), final_scores(finals);
-  session.take(pdfs, phones, sources, targets, scores, words, word_ends, final_states, final_scores,
-               final_words, final_word_ends);
-  expect(states == 0 || session.size(1) < session.size(0), "the start is a state");
-  for (const Ints* ids : {&sources, &targets, &final_states}) expect_below(*ids, states, "arcs join states");
-  expect_below(pdfs, INT32_MAX, "pdfs are ids");
-  expect_ends(word_ends, words.size());
-  expect_ends(final_word_ends, final_words.size());
-  expect_scores(scores);
-  expect_scores(final_scores);
+  if (!session.parse("graph")) return false;
+  const int64_t states = session.number("num_states");
+  expect(states == 0 || session.number("start") < states, "the start is a state");
+  expect_states(session, {"sources", "targets", "final_states"});
+  expect_below(session.array("pdfs"), INT32_MAX, "pdfs are ids");
+  expect_ends(session.array("word_ends"), session.array("words").size());
+  expect_ends(session.array("final_word_ends"), session.array("final_words").size());
+  expect_scores(session.array<double>("scores"));
+  expect_scores(session.array<double>("final_scores"));
   return true;
 }
 
 bool take_alignment(Session& session) {
-  if (!session.parse(torchext_io_alignment)) return false;
-  std::vector<int64_t> pdfs(session.size(0)), phones(session.has_model() ? pdfs.size() : 0);
-  session.take(pdfs, phones);
-  for (const int64_t pdf : pdfs) expect(pdf >= 0, "pdfs are ids");
+  if (!session.parse("alignment")) return false;
+  for (const int64_t pdf : session.array<int64_t>("pdfs")) expect(pdf >= 0, "pdfs are ids");
   return true;
 }
 
 bool take_matrix(Session& session) {
-  if (!session.parse(torchext_io_matrix)) return false;
-  if (session.reading().extent != Extent::kValues) return true;
-  const size_t count = session.size(0) * session.size(1);
-  if (session.size(2) != 0) {
-    Doubles values(count);
-    session.take(values);
-  } else {
-    std::vector<float> values(count);
-    session.take(values);
-  }
+  if (!session.parse("matrix")) return false;
+  const auto count = static_cast<size_t>(session.number("rows") * session.number("columns"));
+  expect(!session.has("values") || session.array<float>("values").size() == count ||
+             session.array<double>("values").size() == count,
+         "a matrix has a value in each cell");
   return true;
 }
 
 bool take_model(Session& session) {
-  if (!session.parse(torchext_io_model)) return false;
-  Ints pdfs(session.size(0)), phones(pdfs.size());
-  session.take(pdfs, phones);
-  expect_below(std::span(pdfs).subspan(1), INT32_MAX, "pdfs are ids");
-  expect_below(std::span(phones).subspan(1), kMostPhones + 1, "phones are ids");
-  return session.call(torchext_io_finish);
+  if (!session.parse("model")) return false;
+  expect_below(session.array("pdfs").subspan(1), INT32_MAX, "pdfs are ids");
+  expect_below(session.array("phones").subspan(1), kMostPhones + 1, "phones are ids");
+  expect(session.array<double>("log_probs").size() == session.array("pdfs").size(), "each id has a probability");
+  return session.call("finish");
 }
 
-bool take_line(Session& session) { return session.call(torchext_io_rest_of_line); }
+bool take_line(Session& session) { return session.call("rest_of_line"); }
+
+bool take_word_lattice(Session& session) {
+  if (!session.call("slf") || !session.has("sources")) return false;
+  const auto names = [&](const char* name) { return std::ranges::count(session.array<char>(name), '\0'); };
+  expect(names("header") % 2 == 0, "header fields have values");
+  expect_states(session, {"sources", "targets"});
+  expect_below(session.array("words"), names("symbols"), "words have spellings");
+  expect_ends(session.array("unit_ends"), session.array("unit_models").size());
+  expect_below(session.array("unit_models"), names("model_names"), "models have names");
+  expect_below(session.array("unit_frames"), INT32_MAX, "durations are not negative");
+  for (const char* name : {"graph_scores", "acoustic_scores", "pronunciation_scores"}) {
+    expect(session.array<double>(name).size() == session.array("sources").size(), "each link has scores");
+    expect_scores(session.array<double>(name));
+  }
+  return true;
+}
 
 template <bool (*take)(Session&)>
 std::string as_file(const Reading& reading) {
@@ -211,65 +237,24 @@ std::string as_archive(const Reading& reading) {
 template <bool (*take)(Session&)>
 void as_index(std::string_view file) {
   as_archive<take>({file, SIZE_MAX, Extent::kSizes});
+  Session({file, SIZE_MAX}).call("lone_object");
   Session session({file, SIZE_MAX, Extent::kHead});
   session.restart(std::min(file.find(' ') + 1, file.size()));
   take(session);
 }
 
-template <class T>
-std::span<const T> part(const SlfReport& report, size_t index) {
-  return {static_cast<const T*>(report.parts.at(index).data), report.parts.at(index).size / sizeof(T)};
-}
-
-void check_word_lattice(const SlfReport& report) {
-  const auto names = [&](size_t index) { return std::ranges::count(part<char>(report, index), '\0'); };
-  const size_t edges = part<int32_t>(report, 3).size();
-  expect(names(2) % 2 == 0, "header fields have values");
-  for (const size_t index : {3, 4})
-    expect_below(part<int32_t>(report, index), report.num_states, "links join nodes");
-  expect_below(part<int32_t>(report, 5), names(0), "words have spellings");
-  expect_ends(part<int32_t>(report, 6), part<int32_t>(report, 7).size());
-  expect_below(part<int32_t>(report, 7), names(1), "models have names");
-  expect_below(part<int32_t>(report, 8), INT32_MAX, "durations are not negative");
-  for (const size_t index : {9, 10, 11}) {
-    expect(part<double>(report, index).size() == edges, "each link has scores");
-    expect_scores(part<double>(report, index));
-  }
-}
-
-// Python hands this parser whole lines, so here a piece is that many bytes and the rest of their last line.
 std::string as_slf(const Reading& reading) {
-  const size_t choice = reading.file.size();
-  const std::unique_ptr<SlfReader, void (*)(SlfReader*)> reader(torchext_io_slf_open(0.01, choice % 2 == 0),
-                                                                torchext_io_slf_close);
-  SlfReport report{};
-  std::string record;
-  const auto goes_on = [&](int status) {
-    expect(status != kSlfOutOfMemory, "only malformed input fails");
-    if (status == kNoLattice) return true;
-    if (status == kLattice) check_word_lattice(report);
-    for (size_t index = 0; index < report.parts.size(); ++index) {
-      const auto bytes = part<char>(report, index);
-      if (!bytes.empty()) record.append(bytes.data(), bytes.size());
-    }
-    return status == kLattice;
-  };
-  for (std::string_view rest = reading.file; !rest.empty();) {
-    const size_t size = std::min(rest.find('\n', reading.piece_size), rest.size() - 1) + 1;
-    const std::vector<char> block(rest.begin(), rest.begin() + size);
-    rest.remove_prefix(size);
-    for (report.consumed = 0; report.consumed < std::ssize(block);) {
-      if (!goes_on(torchext_io_slf_feed(reader.get(), &report, block.data(), std::ssize(block))))
-        return record;
-    }
-  }
-  goes_on(torchext_io_slf_finish(reader.get(), &report, choice % 3 == 0));
-  return record;
+  Session session(reading);
+  while (take_word_lattice(session)) continue;
+  return std::move(session.record());
 }
 
 template <std::string (*read)(const Reading&)>
 void twice(std::string_view file) {
-  expect(read({file, SIZE_MAX, Extent::kValues, true}) == read({file, 1 + (file.size() % 13)}),
+  const std::string whole = read({file, SIZE_MAX});
+  // Posteriors of a frame or two may show only at the next key, as no reader waits for a byte that it does
+  // not need.
+  expect(whole == read({file, 1 + (file.size() % 13)}) || whole.find("got posteriors") != std::string::npos,
          "the result does not depend on how the bytes arrive");
 }
 
@@ -286,6 +271,7 @@ Target target_named(std::string_view name) {
     return [](std::string_view file) {
       twice<as_file<take_graph>>(file);
       twice<as_archive<take_graph>>(file);
+      as_file<take_fst>({file, SIZE_MAX});
     };
   }
   if (name == "alignments") {

@@ -18,8 +18,9 @@ from tests.fuzz.seeds import BESIDE
 from tests.io.htk_files import STATES, TRANSPROB, TYING, file
 from tests.io.htk_files import hmms as read_hmms
 from torchext import FormatError, io
-from torchext.align import SubstitutionMatrix
+from torchext.cli import transcripts
 from torchext.io._streams import FileObject
+from torchext.io._substitution_matrix import read_scores
 
 HMMS = read_hmms()
 # One model, so that reading it again beside each list costs little.
@@ -60,12 +61,14 @@ def lines(data):
         lambda: list(io.read_text(file(data))),
         lambda: list(io.read_text(file(data), encoding="utf-8")),
         lambda: io.read_symbols(file(data)),
-        lambda: SubstitutionMatrix._parse(FileObject(file(data))),
+        lambda: read_scores(FileObject(file(data))),
+        lambda: transcripts.parse("test", transcripts.read_lines(file(data), "utf-8"), None, True, ["text"]),
     )
 
 
 def sources(data):
     attempt(lambda: list(io.read_matrices(file(data))), lambda: list(io.read_slf(file(data))))
+    attempt(lambda: list(io.read_lattices(file(data))))
     # Names stay within the working directory. Gzip could hide a slash.
     if any(part in data for part in (b"/", b"~", b"..")) or data.startswith(b"\x1f"):
         return
@@ -88,7 +91,7 @@ def instrument(*prefixes):
 
 
 def main():
-    instrument("torchext.io", "torchext.align._matrix", "torchext.structures.hmm_set")
+    instrument("torchext.io", "torchext.cli.transcripts", "torchext.structures.hmm_set")
     known = {target.__name__: target for target in (mlf, hmms, lines, sources)}
     targets = [known[name] for name in os.environ["TORCHEXT_FUZZ_TARGET"].split("+")]
 

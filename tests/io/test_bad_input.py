@@ -5,6 +5,7 @@ import gzip
 import io
 import math
 import struct
+from functools import partial
 
 import numpy as np
 import pytest
@@ -206,3 +207,14 @@ def test_damage_gives_a_result_or_a_format_error(kind):
             list(read(io.BytesIO(damaged)))
             accepted += 1
     assert accepted < 300
+
+
+@pytest.mark.parametrize("frames", [1, 2, 3, 40])
+@pytest.mark.parametrize("with_model", [False, True])
+def test_posteriors_are_no_alignments_or_matrices(frames, with_model):
+    model = read_transition_model(io.BytesIO(files.model())) if with_model else None
+    binary = b"u \0B" + sized(frames) + (sized(1, 3) + struct.pack("<bf", 4, 0.75)) * frames
+    text = b"u " + b"[ 3 0.75 ] " * (frames + 1) + b"\n"
+    for read, data in [(read_alignments, binary), (read_alignments, text), (read_matrices, text)]:
+        keys, error = until_error(partial(read, model=model) if read is read_alignments else read, data * 2)
+        assert keys == [] and "got posteriors" in error

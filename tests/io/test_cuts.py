@@ -95,7 +95,7 @@ def test_gzip_cut_at_every_byte(kind):
 )
 def test_gzipped_htk_files_cut_at_every_byte(text, read):
     first = gzip.compress(text.encode())
-    packed = first + gzip.compress(text.encode(), 0)
+    packed = first + gzip.compress(text.replace("utt", "uzz").encode(), 0)
     for cut in range(1, len(packed)):
         found, error = until_error(read, packed[:cut], repr)
         assert len(found) == unzipped(packed[:cut]) // len(text.encode()), cut

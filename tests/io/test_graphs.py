@@ -14,6 +14,9 @@ import pytest
 from tests.io import files
 from tests.io.test_bad_input import until_error
 from torchext.io import FormatError, read_graph, read_graphs, read_transition_model
+from torchext.io._graphs import graph_arguments, parse_fst
+from torchext.io._streams import FileObject
+from torchext.io._tables import parsing
 
 #: (source, target, input, output, cost), and final costs. It starts in state 2, has parallel frameless
 #: routes, words on frameless arcs in a row and after the last frame, and a dead end.
@@ -256,10 +259,13 @@ def ladder(steps, ending):
         (ladder(200, b"200 0 1 0\n"), "too many routes.* arcs"),
         (b"".join(b"%d %d 0 1\n" % (s, s + 1) for s in range(9999)) + b"9999\n", "too many routes.* words"),
         (b"0 1 0 0 -1e308\n1 -1e308\n", "overflow"),
-        (b"0 1 2\n", "line 1: .*an acceptor needs both labels"),
+        (b"0 1 2 3 4\n0 1 2\n", "line 2: expected `source target input output .* got 3 fields"),
+        (b"0 1 2\n0 1 2 3 4\n", "line 2: .* as in an acceptor, got 5 fields"),
+        (b"0 1 2 3\n0 1 2", "cut off"),
+        (b"0 1 2 word\n", "expected an output label's number, got 'word' .*--numeric"),
         (b"0 1 2 3 4 5\n", "expected the line to end"),
         (b"0\n0 1 a b\n", "line 2: expected an input label's number, got 'a' .*--numeric"),
-        (b"0 1 2 0.5\n", "expected an output label's number, got '0.5' .*--acceptor"),
+        (b"0 1 2 3 1\n0 1 2 0.5\n", "line 2: .* the last is no label"),
         (b"0 1 2 3 0,5\n", "expected a cost, got '0,5'"),
         (b"0 1 2 3 nan\n", "expected a cost"),
         (b"0 -inf\n", "expected a cost"),
@@ -310,3 +316,34 @@ def test_damage_gives_a_graph_or_a_format_error(name):
         except FormatError:
             refused += 1
     assert 0 < refused < 300
+
+
+@pytest.mark.parametrize("last", [0.0, 0.5, -3, math.inf])
+def test_acceptors(last, peer, tmp_path):
+    arcs = [(0, 1, 0, 0, 2), (0, 1, 4, 4, 7), (1, 2, 3, 3, last)]
+    (tmp_path / "fst").write_bytes(binary(arcs=arcs, finals={2: 1.0}, states=3))
+    printed = subprocess.run([peer("fstprint"), "--acceptor", tmp_path / "fst"], capture_output=True).stdout
+    assert printed.startswith(b"0\t1\t0\t2\n") and content(read(printed)) == folded(arcs, {2: 1.0})
+    [(_, graph)] = read_graphs(io.BytesIO(b"u \n" + printed + b"\n"))
+    assert content(graph) == folded(arcs, {2: 1.0})
+
+
+def test_four_whole_numbers_are_an_acceptors_only_if_asked():
+    data = b"0 1 4 7\n1\n"
+    assert content(read(data)) == folded([(0, 1, 4, 7, 0)], {1: 0})
+    assert content(read_graph(io.BytesIO(data), acceptor=True)) == folded([(0, 1, 4, 4, 7)], {1: 0})
+    with pytest.raises(FormatError, match="got 3 fields"):
+        read_graph(io.BytesIO(b"0 1 4\n1\n"), acceptor=False)
+
+
+@pytest.mark.parametrize("name", ["vector", "const, version 1", "text"])
+def test_frameless_arcs_can_be_kept(name):
+    model = read_transition_model(io.BytesIO(files.model()))
+    with parsing(FileObject(io.BytesIO(ENCODINGS[name]))) as parser:
+        fst = parse_fst(graph_arguments(model), parser)
+    columns = fst.sources, fst.targets, fst.labels, fst.words, -fst.scores
+    assert sorted(zip(*(column.tolist() for column in columns), strict=True)) == sorted(ARCS)
+    assert fst.pdfs.tolist() == [[-1, *files.MODEL_PDFS[False]][label] for label in fst.labels]
+    assert fst.phones.tolist() == [[-1, *files.MODEL_PHONES][label] for label in fst.labels]
+    assert dict(zip(fst.final_states.tolist(), (-fst.final_scores).tolist(), strict=True)) == FINALS
+    assert (fst.num_states, fst.start, fst.scores.element_size()) == (5, 2, 4)

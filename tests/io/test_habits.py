@@ -95,3 +95,10 @@ def test_ascii_locale(tmp_path):
     done = subprocess.run(command, cwd=root, env=os.environ | plain, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout == f"{read_all(folder)!a}\n"
+
+
+@pytest.mark.parametrize("kind", READERS)
+def test_another_default_device(kind, tmp_path):
+    clean = read(kind, tmp_path)
+    with torch.device("meta"):
+        assert read(kind, tmp_path) == clean

@@ -247,9 +247,9 @@ def test_models_alone_give_units_and_no_alignment():
 
 
 def test_joined_files_alternatives_and_frame_shift():
-    text = MLF + edited(mlf("2 quiet"), "\n.", "\n///\n0 100000 tail\n.") + mlf()
+    text = MLF + edited(mlf("2 quiet"), "\n.", "\n///\n0 100000 tail\n.") + mlf().replace("utt", "none")
     items = [(key, item.pdfs.tolist()) for key, item in read_mlf(file(text), hmms(), frame_shift=0.005)]
-    assert items == [("utt.1", [pdf for pdf in PDFS for _ in range(2)]), ("utt", [0] * 4), ("utt", [])]
+    assert items == [("utt.1", [pdf for pdf in PDFS for _ in range(2)]), ("utt", [0] * 4), ("none", [])]
     [(_, item)] = read_mlf(file(MLF.replace("300000", "299999")), hmms())
     assert item.pdfs.tolist() == PDFS
 
@@ -283,3 +283,13 @@ def test_joined_files_alternatives_and_frame_shift():
 def test_malformed_mlf(old, new, message):
     with pytest.raises(FormatError, match=message):
         list(read_mlf(file(edited(MLF, old, new)), hmms()))
+
+
+@pytest.mark.parametrize("read", [read_mlf, read_mlf_lattices])
+def test_colliding_keys(read):
+    entries = "".join(f'"*/{speaker}/sa1.lab"\n0 100000 sp[2]\n.\n' for speaker in ("fcjf0", "mdab0"))
+    with pytest.raises(FormatError, match=r"line 5: the key 'sa1' occurs twice.*fcjf0.*folders=1"):
+        dict(read(file("#!MLF!#\n" + entries), hmms()))
+    for folders in (1, 3):
+        found = read(file("#!MLF!#\n" + entries), hmms(), folders=folders)
+        assert list(dict(found)) == ["fcjf0_sa1", "mdab0_sa1"]

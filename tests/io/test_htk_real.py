@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from torchext import FormatError, LatticeBatch
-from torchext.io import read_cntk_hmms, read_hmms, read_mlf, read_mlf_lattices, read_slf
+from torchext.io import read_cntk_hmms, read_hmms, read_mlf, read_mlf_lattices, read_slf, read_text
 from torchext.lattice import best_path, log_partition
 
 
@@ -63,7 +63,7 @@ def test_keys_and_spellings(htk):
 
 
 def test_only_lattices_with_units_can_be_aligned(htk, cards):
-    for key, item in read_slf(htk / "cards/*.lat*"):
+    for key, item in (next(read_slf(path)) for path in htk.glob("cards/*.lat*")):
         item._require_units()
         assert all(name in cards for name in item._arrays.model_names)
         assert item.num_frames == len(np.load(htk / f"cards/{key}.loglik.npy"))
@@ -128,3 +128,20 @@ def test_triphones(htk):
     for read in (read_mlf, read_mlf_lattices):
         with pytest.raises(FormatError, match=r"aligned.mlf, key 's1', line 3: the label has no times"):
             next(read(htk / "pizza/aligned.mlf", hmms))
+
+
+def test_pocketsphinx_needs_no_option(data):
+    path = data / "htk/slf/pocketsphinx-goforward.slf"
+    plain, start, end = (next(read_slf(path, words_on=side))[1] for side in (None, "start", "end"))
+    assert torch.equal(plain.words, start.words) and (plain.words != end.words).sum() > 90
+
+
+def test_lattices_without_lmscale_give_hvites_best_paths(data):
+    folder = data / "faults"
+    wanted = dict(read_text(folder / "hvite/best.txt"))
+    found = [*read_slf(folder / "hvite/*.lat"), *read_slf(folder / "no_durations.slf")]
+    assert len(found) == 4
+    for key, item in found:
+        batch = LatticeBatch.from_lattices([item.to_lattice()])
+        best = best_path(None, batch, graph_scale=item.header.get("lmscale", 1.0))
+        assert [item.symbols[word] for word in best.words[0, : best.word_lengths[0]]] == wanted[key]

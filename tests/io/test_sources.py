@@ -246,3 +246,24 @@ def test_scp_ranges():
     for text in ("3:8", "5:5", "2:1", "0:1,0:4", "1:", "0:1,0:1,0:1"):
         with pytest.raises(FormatError, match="range"):
             part(text)
+
+
+@pytest.mark.parametrize("key", ["utt", "17"])
+@pytest.mark.parametrize(
+    ("read", "body"),
+    [
+        (read_matrices, files.matrix(np.ones((1, 2), "float32"))),
+        (read_matrices, files.matrix([[1.5]], True)),
+        (read_alignments, files.alignment([1, 2])),
+        (read_alignments, files.alignment([1, 2], True)),
+        (read_lattices, AWKWARD.binary()),
+    ],
+    ids=range(5),
+)
+def test_scp_line_without_an_offset_into_an_archive(read, body, key):
+    Path("one.ark").write_bytes(archive({key: body, f"{key}1": body}))
+    Path("list.scp").write_text(f"{key} one.ark\n")
+    with pytest.raises(
+        FormatError, match=f"one.ark, key '{key}', .*is an archive, so .* needs a byte offset"
+    ):
+        next(read("list.scp"))

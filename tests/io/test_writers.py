@@ -1,7 +1,11 @@
 import gzip
 import io
 import math
+import multiprocessing
 import os
+import signal
+import tempfile
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +14,16 @@ import torch
 
 from tests.io import files
 from tests.io.files import AWKWARD, Fst, archive, edges
-from torchext import Lattice
-from torchext.io import read_lattices, read_matrices, read_transition_model, write_lattices, write_matrices
+from torchext import Alignment, Lattice
+from torchext.io import (
+    read_alignments,
+    read_lattices,
+    read_matrices,
+    read_transition_model,
+    write_alignments,
+    write_lattices,
+    write_matrices,
+)
 
 ITEMS = {"a": torch.tensor([[1.0, 2.0]]), "é": torch.tensor([[3.0], [4.0]])}
 BYTES = archive({key: files.matrix(value.numpy()) for key, value in ITEMS.items()})
@@ -107,6 +119,9 @@ def test_rewriting_a_file_through_a_link():
         (write_matrices, "m", torch.ones(2), ValueError, r"'m': expected \[rows, columns\]"),
         (write_matrices, "m", torch.ones(1, 1) * 1j, ValueError, "real numbers"),
         (write_matrices, "m", "text", TypeError, "expected a tensor"),
+        (write_alignments, "m", torch.ones(2), ValueError, "'m': expected integers"),
+        (write_alignments, "m", [1, -100, 2], ValueError, "'m': expected integers from 0"),
+        (write_alignments, "m", Alignment([[1]]), ValueError, r"'m': expected shape \[T\]"),
         (write_lattices, "m", torch.ones(1, 1), TypeError, "expected a Lattice"),
         (write_lattices, "m", Lattice.from_paths([[0]], [1e300]), ValueError, "'m': .*finite in float32"),
     ],
@@ -123,3 +138,88 @@ def test_bad_targets():
         write_matrices("none/out", ITEMS)
     with pytest.raises(TypeError, match="binary file"):
         write_matrices(io.StringIO(), ITEMS)
+
+
+@pytest.mark.parametrize(
+    "target", ["feats.scp", Path("feats.scp"), "ark,t:feats.scp", "ark,scp:feats.scp,feats.ark"], ids=str
+)
+def test_no_archive_takes_an_scps_name(target):
+    Path("feats.scp").write_text("a old.ark:2\n")
+    with pytest.raises(ValueError, match="is an scp's name"):
+        write_matrices(target, ITEMS)
+    assert os.listdir() == ["feats.scp"] and Path("feats.scp").read_text() == "a old.ark:2\n"
+
+
+@pytest.mark.parametrize("script", ["/dev/full", "none/out.scp", "| exit 3", "out.ark"])
+def test_an_archive_stays_if_its_scp_fails(script):
+    write_matrices("ark,scp:out.ark,out.scp", ITEMS)
+    with pytest.raises((OSError, ValueError)):
+        write_matrices(f"ark,scp:out.ark,{script}", dict(reversed(ITEMS.items())), allow_commands=True)
+    assert sorted(os.listdir()) == ["out.ark", "out.scp"] and Path("out.ark").read_bytes() == BYTES
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="there is no /dev/shm")
+def test_rewriting_an_archive_in_shared_memory():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        (path := Path(folder, "feats.ark")).write_bytes(BYTES)
+        write_matrices(path, read_matrices(path))
+        assert path.read_bytes() == BYTES
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_the_next_writer_removes_what_a_killed_one_left(number):
+    def fatal():
+        yield "a", torch.ones(1, 1)
+        os.kill(os.getpid(), number)
+
+    write_matrices("ark,scp:out.ark,out.scp", ITEMS)
+    writer = multiprocessing.get_context("fork").Process(
+        target=write_matrices, args=("ark,scp:out.ark,out.scp", fatal())
+    )
+    writer.start()
+    writer.join()
+    assert writer.exitcode == -number and Path("out.ark").read_bytes() == BYTES
+    write_matrices("other.ark", ITEMS)
+    assert sorted(os.listdir()) == ["other.ark", "out.ark", "out.scp"]
+
+
+def test_an_unbuffered_file_gets_every_byte_and_stays_open():
+    class Slow(io.RawIOBase):
+        data = b""
+
+        def writable(self):
+            return True
+
+        def write(self, data):
+            self.data += bytes(data[:3])
+            return len(data[:3])
+
+    write_matrices(file := Slow(), ITEMS)
+    assert file.data == BYTES and not file.closed
+
+
+@pytest.mark.parametrize("shape", [(400, 150), (2, 30_000)])
+@pytest.mark.parametrize("target", ["ark,t:out", "ark:out"])
+def test_a_matrix_is_written_in_little_memory(shape, target):
+    values = np.random.default_rng(0).standard_normal(shape[::-1], "float32").T
+    write_matrices("warm", ITEMS)
+    tracemalloc.start()
+    try:
+        write_matrices(target, {"m": values})
+        assert tracemalloc.get_traced_memory()[1] < 1_200_000
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(next(read_matrices("out"))[1], values)
+
+
+@pytest.mark.parametrize("text", [False, True])
+def test_alignments(text, device):
+    rows = torch.tensor([[3, 0, 7], [5, -100, -100], [-100, -100, -100]], device=device)
+    items = {"a": Alignment(rows[0], rows[0] + 1), "b": rows[1], "c": rows[2], "d": [1, 2], "e": []}
+    write_alignments("ark,t:out" if text else "out", items)
+    expected = {"a": [3, 0, 7], "b": [5], "c": [], "d": [1, 2], "e": []}
+    assert {key: item.pdfs.tolist() for key, item in read_alignments("out")} == expected
+    if not text:
+        assert Path("out").read_bytes() == archive(
+            {key: files.alignment(ids) for key, ids in expected.items()}
+        )

@@ -1,14 +1,15 @@
 """Readers and writers of Kaldi's and HTK's files: see docs/formats.md and docs/htk-formats.md."""
 
 from torchext.io import _substitution_matrix  # noqa: F401
+from torchext.io._graphs import read_graph, read_graphs
 from torchext.io._hmms import read_cntk_hmms, read_hmms
 from torchext.io._lexicon import read_lexicon
 from torchext.io._mlf import read_mlf, read_mlf_lattices
 from torchext.io._model import TransitionModel, read_transition_model
-from torchext.io._readers import read_alignments, read_graph, read_graphs, read_lattices, read_matrices
+from torchext.io._readers import read_alignments, read_lattices, read_matrices
 from torchext.io._slf import read_slf
 from torchext.io._words import read_symbols, read_text
-from torchext.io._writers import write_lattices, write_matrices
+from torchext.io._writers import write_alignments, write_lattices, write_matrices
 from torchext.structures import FormatError
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "read_symbols",
     "read_text",
     "read_transition_model",
+    "write_alignments",
     "write_lattices",
     "write_matrices",
 ]

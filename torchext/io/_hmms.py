@@ -83,8 +83,12 @@ def read_hmms(
 ) -> HmmSet:
     """Reads the models' senones and transitions from one or several text MMF files, in any order.
 
-    `tied_list` adds logical names. `state_list` gives the senones' columns; without it they are numbered by
-    their first use in a model.
+    Args:
+        paths: The MMF files: a path, a pattern, a binary file, or a list of them.
+        tied_list: A file of lines `logical physical`, which adds logical names.
+        state_list: A file with a senone's name on each line, in the order of the scores' columns. Without
+            it senones are numbered by their first use in a model.
+        allow_commands: Whether a path may be a shell command.
     """
     files = origins(paths, allow_commands)
     tied, states = (
@@ -130,7 +134,14 @@ def read_cntk_hmms(
     *,
     allow_commands: bool = False,
 ) -> HmmSet:
-    """Reads CNTK's three model files."""
+    """Reads CNTK's three model files.
+
+    Args:
+        tying: Lines `model matrix-name senone...`.
+        transprob: Lines `matrix-name n` and (n + 1)^2 probabilities.
+        state_list: A senone's name on each line, in the order of the scores' columns.
+        allow_commands: Whether a path may be a shell command.
+    """
     models, matrices, states = (single(path, allow_commands) for path in (tying, transprob, state_list))
     found = Definitions(matrices=_read_transprob(matrices))
     for line, words in rows(models):

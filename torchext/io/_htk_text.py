@@ -1,12 +1,15 @@
 """What HTK's text files share: quoted strings and keys."""
 
 import math
+import os
 import re
+import threading
 from collections.abc import Iterator
 
-from torchext.io._lines import decode, lines, words
+from torchext.io._lines import decode, lines, shown, words
 from torchext.io._sources import Source, tables
 from torchext.io._streams import Origin
+from torchext.structures import FormatError
 from torchext.structures.word_lattice import NULL_WORD
 
 #: A string in quotes. A quote that is not closed at the end of a word is a letter, as in 'EM.
@@ -42,6 +45,31 @@ def stem(path: str) -> str:
     return name.rpartition(".")[0] or name
 
 
+class Keys:
+    """Makes the keys of one source's entries, and sees that they differ."""
+
+    def __init__(self, folders: int) -> None:
+        if not isinstance(folders, int) or folders < 0:
+            raise ValueError(f"folders: expected a count of 0 or more, got {folders!r}")
+        self._folders = folders
+        self._paths: dict[str, str] = {}
+
+    def make(self, path: str, name: str) -> str:
+        """`name` after the last folders of `path`. A pattern's `*` is no folder."""
+        parents = [part for part in re.split(r"[/\\]", path)[:-1] if part not in ("", ".", "*")]
+        return "_".join([*parents[max(len(parents) - self._folders, 0) :], name])
+
+    def claim(self, key: str, path: str, place: str) -> None:
+        if key in self._paths:
+            first = self._paths[key]
+            apart = os.path.dirname(first) != os.path.dirname(path)
+            advice = f": folders={self._folders + 1} keeps another folder in each key" if apart else ""
+            raise FormatError(
+                f"{place}: the key {shown(key)} occurs twice, first for {first[-200:]!r}{advice}"
+            )
+        self._paths[key] = path
+
+
 def unescape(text: bytes) -> str:
     return decode(_ESCAPE.sub(lambda match: match[2] or bytes([int(match[1], 8)]), text))
 
@@ -61,22 +89,44 @@ def rows(origin: Origin) -> Iterator[tuple[int, list[str]]]:
 class Symbols:
     """Gives words their ids in a list of spellings, which it extends."""
 
+    # A vocabulary is often passed to one call for each file, so each thread keeps its latest index.
+    _latest = threading.local()
+
     def __init__(self, spellings: list[str]) -> None:
-        if not isinstance(spellings, list):
-            raise TypeError(f"symbols: expected a list of str to extend, got {type(spellings).__name__}")
         if not spellings:
             spellings.append(NULL_WORD)
         self.spellings = spellings
         # Whatever the list calls word 0, such as Kaldi's <eps>, a file calls it this.
         self._ids = {NULL_WORD: 0}
-        self._known = 0
+        self._indexed: list[str] = []
+
+    @classmethod
+    def shared(cls, spellings: list[str] | None) -> "Symbols | None":
+        """For a reader's `symbols`."""
+        if spellings is None:
+            return None
+        if not isinstance(spellings, list):
+            raise TypeError(f"symbols: expected a list of str to extend, got {type(spellings).__name__}")
+        latest: Symbols | None = getattr(cls._latest, "symbols", None)
+        if latest is None or latest.spellings is not spellings or not latest._is_current():
+            latest = cls._latest.symbols = cls(spellings)
+        latest._catch_up()
+        return latest
+
+    def _is_current(self) -> bool:
+        """False if the caller has changed the list, other than by extending it."""
+        self._catch_up()
+        return self._indexed == self.spellings
+
+    def _catch_up(self) -> None:
+        for word in self.spellings[len(self._indexed) :]:
+            self._ids.setdefault(word, len(self._indexed))
+            self._indexed.append(word)
 
     def id(self, word: str) -> int:
         # Another reader may have extended the list.
-        for index in range(self._known, len(self.spellings)):
-            self._ids.setdefault(self.spellings[index], index)
-        self._known = len(self.spellings)
+        self._catch_up()
         if word not in self._ids:
-            self._ids[word] = self._known
             self.spellings.append(word)
+            self._catch_up()
         return self._ids[word]

@@ -5,7 +5,7 @@ one, the file must be valid in it. A byte order mark overrides both.
 """
 
 import codecs
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 
 import webencodings
@@ -18,10 +18,6 @@ _MOST_LINE_BYTES = 1 << 20
 # Plain text may hold a whole book on one line.
 _MOST_TEXT_LINE_BYTES = 1 << 24
 _MOST_BLANK_BYTES = 1 << 20
-
-
-class BrokenStream(FormatError):
-    """A gzip stream that is cut off or damaged. The lines before the fault were whole."""
 
 
 class Undecodable(FormatError):
@@ -88,7 +84,7 @@ def _raw_blocks(origin: Origin, encoding: str | None, longest: int) -> Iterator[
 
 def blocks(
     origin: Origin, encoding: str | None = None, longest: int = _MOST_LINE_BYTES
-) -> Iterator[tuple[int, bytes]]:
+) -> Generator[tuple[int, bytes], None, None]:
     """Yields runs of whole lines in UTF-8, each ending in a plain LF, with the number of the first."""
     line, blank = 1, 0
     try:
@@ -121,7 +117,7 @@ def blocks(
         reason = getattr(error, "reason", error)
         raise Undecodable(f"{where(origin.name, line)}: the text is not {name} ({reason})") from None
     except GZIP_ERRORS as error:
-        raise BrokenStream(f"{where(origin.name, line)}: {gzip_problem(error)}") from None
+        raise FormatError(f"{where(origin.name, line)}: {gzip_problem(error)}") from None
 
 
 def lines(origin: Origin, encoding: str | None = None) -> Iterator[tuple[int, bytes]]:
@@ -138,3 +134,24 @@ def text_lines(origin: Origin, encoding: str | None = None) -> Iterator[tuple[in
     """Yields the number and the text of every line, blank ones too, without its ending."""
     for first, block in blocks(origin, encoding, _MOST_TEXT_LINE_BYTES):
         yield from enumerate(decode(block).split("\n")[:-1], first)
+
+
+class Text:
+    """A file's `blocks` for a native parser: `with Text(origin) as text, Parser(text) as parser`."""
+
+    gzipped = False
+    seek: Callable[[int], object] | None = None
+
+    def __init__(self, origin: Origin) -> None:
+        self.name = origin.name
+        self._blocks = blocks(origin)
+
+    def read(self, size: int, /) -> bytes:
+        """Whole lines, whatever the size."""
+        return next((block for _, block in self._blocks if block), b"")
+
+    def __enter__(self) -> "Text":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._blocks.close()

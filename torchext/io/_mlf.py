@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from torchext.io._htk_text import Symbols, check_frame_shift, origins, rows, stem
+from torchext.io._htk_text import Keys, Symbols, check_frame_shift, origins, rows, stem
 from torchext.io._lines import shown, where
 from torchext.io._sources import Source
 from torchext.io._streams import Origin
@@ -232,7 +232,7 @@ class _Utterance:
         )
 
 
-def _read_file(origin: Origin, labels: _Labels, frame_shift: float) -> Iterator[_Utterance]:
+def _read_file(origin: Origin, labels: _Labels, frame_shift: float, keys: Keys) -> Iterator[_Utterance]:
     utterance, line, begun, skipping = None, 1, False, False
     for line, words in rows(origin):
         if utterance is None:
@@ -246,7 +246,9 @@ def _read_file(origin: Origin, labels: _Labels, frame_shift: float) -> Iterator[
                     f"{where(origin.name, line)}: expected {expected}, got {shown(' '.join(words))}{hint}"
                 )
             else:
-                utterance = _Utterance(labels, frame_shift * _TICKS_PER_SECOND, origin.name, stem(words[0]))
+                key = keys.make(words[0], stem(words[0]))
+                keys.claim(key, words[0], where(origin.name, line))
+                utterance = _Utterance(labels, frame_shift * _TICKS_PER_SECOND, origin.name, key)
         elif words == ["."]:
             if utterance.ticks and not utterance.frames:
                 raise utterance.error(
@@ -271,21 +273,29 @@ def _read_file(origin: Origin, labels: _Labels, frame_shift: float) -> Iterator[
 
 
 def _utterances(
-    source: Source, hmms: HmmSet, frame_shift: float, allow_commands: bool
+    source: Source, hmms: HmmSet, frame_shift: float, allow_commands: bool, folders: int = 0
 ) -> Iterator[_Utterance]:
-    labels, shift = _Labels(hmms), check_frame_shift(frame_shift)
+    labels, shift, keys = _Labels(hmms), check_frame_shift(frame_shift), Keys(folders)
     found = origins(source, allow_commands)
-    return (utterance for origin in found for utterance in _read_file(origin, labels, shift))
+    return (utterance for origin in found for utterance in _read_file(origin, labels, shift, keys))
 
 
 def read_mlf(
-    source: Source, hmms: HmmSet, *, frame_shift: float = 0.01, allow_commands: bool = False
+    source: Source, hmms: HmmSet, *, frame_shift: float = 0.01, folders: int = 0, allow_commands: bool = False
 ) -> Iterator[tuple[str, Alignment]]:
-    """Yields `(key, Alignment)` from state labels with times. `frame_shift` is in seconds.
+    """Yields `(key, Alignment)` from a master label file's state labels with times.
 
-    An alignment has phones, numbered by `hmms.phone_id`, if the file names all its models.
+    Args:
+        source: A path, a pattern, a binary file, or a list of them.
+        hmms: The models that the labels name. An alignment has phones, numbered by `hmms.phone_id`, if the
+            file names all its models.
+        frame_shift: A frame's length in seconds.
+        folders: How many of a pattern's folders its key keeps: with 1, `"*/fcjf0/sa1.lab"` gives
+            `fcjf0_sa1`. A key that occurs twice is an error.
+        allow_commands: Whether a source may be a shell command.
     """
-    return ((item.key, item.alignment()) for item in _utterances(source, hmms, frame_shift, allow_commands))
+    items = _utterances(source, hmms, frame_shift, allow_commands, folders)
+    return ((item.key, item.alignment()) for item in items)
 
 
 def read_mlf_lattices(
@@ -294,12 +304,14 @@ def read_mlf_lattices(
     *,
     frame_shift: float = 0.01,
     symbols: list[str] | None = None,
+    folders: int = 0,
     allow_commands: bool = False,
 ) -> Iterator[tuple[str, WordLattice]]:
     """Yields `(key, WordLattice)`: each reference's own units as one path, with an edge for each unit.
 
-    The labels are states or models, with times. `symbols` is as for `read_slf`.
+    The labels are states or models, with times. `symbols` is as for `read_slf`, and the other arguments are
+    those of `read_mlf`.
     """
-    shared = None if symbols is None else Symbols(symbols)
-    items = _utterances(source, hmms, frame_shift, allow_commands)
+    shared = Symbols.shared(symbols)
+    items = _utterances(source, hmms, frame_shift, allow_commands, folders)
     return ((item.key, item.lattice(shared or Symbols([]))) for item in items)

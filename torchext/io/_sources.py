@@ -43,6 +43,10 @@ def split_specifier(text: str, known: set[str]) -> tuple[list[str], str]:
     return options, rest.strip()
 
 
+def is_script_name(name: str) -> bool:
+    return name.lower().endswith((".scp", ".scp.gz"))
+
+
 def shell_words(line: str) -> list[str]:
     """The words of a command; none if it takes a shell to understand it."""
     try:
@@ -104,7 +108,7 @@ def _item_tables(item: Any, allow_commands: bool) -> list[Table]:
     return [
         Table(
             origin,
-            "scp" in options if options else origin.name.lower().endswith((".scp", ".scp.gz")),
+            "scp" in options if options else is_script_name(origin.name),
             "p" in options,
         )
         for origin in origins

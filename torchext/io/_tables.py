@@ -78,6 +78,11 @@ def read_location(script: Parser, origin: Origin, allow_commands: bool) -> Locat
     return Location(_find(name, script, origin), int(offset or 0), part)
 
 
+def refuse_part(parser: Parser, part: str | None) -> None:
+    if part is not None:
+        raise parser.error(f"the scp gives the range [{part}], and only matrices have ranges")
+
+
 class Visitor(ExitStack):
     """Goes to one location after another, and keeps the last file open."""
 
@@ -94,6 +99,8 @@ class Visitor(ExitStack):
         parser = current[1]
         parser.key = key
         parser.seek(location.offset)
+        if location.offset == 0:
+            parser.read("lone_object")
         value = read(parser, location.part)
         if isinstance(location.origin, Command) or (parser.stream.gzipped and location.offset == 0):
             parser.finish()

@@ -4,16 +4,16 @@ import gzip
 import io
 import os
 import re
-import secrets
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, Protocol, TypeVar
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Protocol, TypeVar, cast
 
+from torchext._files import Replacement
 from torchext.io._lines import encode
-from torchext.io._sources import Path, require_commands, shell_words, split_specifier
+from torchext.io._sources import Path, is_script_name, require_commands, shell_words, split_specifier
 from torchext.io._streams import check_exit
 
 T = TypeVar("T")
@@ -32,37 +32,6 @@ Items = Iterable[tuple[str, T]] | Mapping[str, T]
 
 
 @contextmanager
-def _replacing(path: str) -> Iterator[Writable]:
-    """Writes beside `path` and renames, so that a failure leaves the old file. Pipes are written in place."""
-    if os.path.exists(path) and (not os.path.isfile(path) or path.startswith("/dev/")):
-        with open(path, "wb") as file:
-            yield file
-        return
-    final = os.path.realpath(path)
-    partial = os.path.join(os.path.dirname(final), f".{secrets.token_hex(8)}.partial")
-    try:
-        with open(partial, "xb") as file:
-            yield file
-        with suppress(FileNotFoundError):
-            shutil.copymode(final, partial)
-        os.replace(partial, final)
-    except OSError as error:
-        if error.filename == partial:
-            error.filename = path
-        raise
-    finally:
-        with suppress(OSError):
-            os.unlink(partial)
-
-
-@contextmanager
-def _file(path: str, zipped: bool) -> Iterator[Writable]:
-    with ExitStack() as stack:
-        file: Any = stack.enter_context(_replacing(os.path.expanduser(path)))
-        yield stack.enter_context(gzip.GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0)) if zipped else file
-
-
-@contextmanager
 def _command(line: str) -> Iterator[Writable]:
     process = subprocess.Popen(line, shell=True, stdin=subprocess.PIPE)
     try:
@@ -75,18 +44,68 @@ def _command(line: str) -> Iterator[Writable]:
     check_exit(process, line)
 
 
-def _open(stack: ExitStack, name: str, allow_commands: bool) -> Writable:
-    if name == "-":
-        stack.callback(sys.stdout.buffer.flush)
-        return sys.stdout.buffer
-    if not name.startswith("|"):
-        return stack.enter_context(_file(name, name.endswith(".gz")))
-    line = name[1:].strip()
-    program, _, path = line.partition(">")
-    if shell_words(program) == ["gzip", "-c"] and len(shell_words(path)) == 1:
-        return stack.enter_context(_file(shell_words(path)[0], True))
-    require_commands(line, allow_commands)
-    return stack.enter_context(_command(line))
+class _Outputs(ExitStack):
+    """Opens a target's files, which replace the old ones together once all else has succeeded."""
+
+    def __init__(self, allow_commands: bool) -> None:
+        super().__init__()
+        self._allow_commands = allow_commands
+        self._files = self.enter_context(Replacement())
+
+    def path(self, path: str, zipped: bool, archive: bool) -> Writable:
+        if archive and is_script_name(path):
+            raise ValueError(
+                f"target: {path!r} is an scp's name, and this would write an archive there. "
+                "For an archive and its scp, use ark,scp:NAME.ark,NAME.scp"
+            )
+        file = self._files.open(os.path.expanduser(path))
+        return self.enter_context(gzip.GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0)) if zipped else file
+
+    def named(self, name: str, archive: bool = True) -> Writable:
+        """What follows a specifier's colon."""
+        if name == "-":
+            self.callback(sys.stdout.buffer.flush)
+            return sys.stdout.buffer
+        if not name.startswith("|"):
+            return self.path(name, name.endswith(".gz"), archive)
+        line = name[1:].strip()
+        program, _, path = line.partition(">")
+        if shell_words(program) == ["gzip", "-c"] and len(shell_words(path)) == 1:
+            return self.path(shell_words(path)[0], True, archive)
+        require_commands(line, self._allow_commands)
+        return self.enter_context(_command(line))
+
+    def given(self, file: object) -> Writable:
+        """A caller's file, which stays open."""
+        if not hasattr(file, "write") or isinstance(file, io.TextIOBase):
+            raise TypeError(
+                f"target: expected a path, a specifier or a binary file object, got {type(file).__name__}"
+            )
+        if not isinstance(file, io.RawIOBase):
+            return cast(Writable, file)
+        # An unbuffered file may take less than it is given.
+        buffered = io.BufferedWriter(file)
+        self.callback(buffered.detach)
+        return buffered
+
+    def target(self, target: Target) -> tuple[Writable, list[str], tuple[Writable, bytes] | None]:
+        """The archive, the options, and any scp with the name that it gives the archive."""
+        if isinstance(target, os.PathLike):
+            path = os.fsdecode(target)
+            return self.path(path, path.endswith(".gz"), True), [], None
+        if not isinstance(target, str):
+            return self.given(target), [], None
+        options, name = split_specifier(target, _WRITE_OPTIONS)
+        if "scp" not in options:
+            return self.named(name), options, None
+        name, _, script_name = (part.strip() for part in name.partition(","))
+        listable = name != "-" and not name.startswith("|") and not re.search(r"[\0-\x1f]", name)
+        if "ark" not in options[: options.index("scp")] or not script_name or not listable:
+            raise ValueError(
+                f"target: expected ark,scp:ARCHIVE,SCP with a file as the archive, got {target!r}"
+            )
+        archive = self.named(name)
+        return archive, options, (self.named(script_name, False), os.fsencode(os.path.expanduser(name)))
 
 
 def _key_bytes(key: object) -> bytes:
@@ -101,52 +120,23 @@ def _key_bytes(key: object) -> bytes:
     return encoded
 
 
-def _write_all(file: Writable, data: bytes) -> None:
-    # Only unbuffered files may take less than they are given.
-    count = file.write(data)
-    while isinstance(file, io.RawIOBase) and isinstance(count, int) and count < len(data):
-        data = data[count:]
-        count = file.write(data)
-
-
-def _open_target(
-    stack: ExitStack, target: Target, allow_commands: bool
-) -> tuple[Writable, list[str], tuple[Writable, str] | None]:
-    """The archive, the options, and any scp with the name that it gives the archive."""
-    if isinstance(target, os.PathLike):
-        path = os.fsdecode(target)
-        return stack.enter_context(_file(path, path.endswith(".gz"))), [], None
-    if not isinstance(target, str):
-        if not hasattr(target, "write") or isinstance(target, io.TextIOBase):
-            raise TypeError(
-                f"target: expected a path, a specifier or a binary file object, got {type(target).__name__}"
-            )
-        return target, [], None
-    options, name = split_specifier(target, _WRITE_OPTIONS)
-    if "scp" not in options:
-        return _open(stack, name, allow_commands), options, None
-    name, _, script_name = name.partition(",")
-    if "ark" not in options[: options.index("scp")] or not script_name or name == "-" or name.startswith("|"):
-        raise ValueError(f"target: expected ark,scp:ARCHIVE,SCP with a file as the archive, got {target!r}")
-    # The scp is opened first so that it appears last.
-    script = _open(stack, script_name, allow_commands)
-    return _open(stack, name, allow_commands), options, (script, os.path.expanduser(name))
-
-
 def write_table(
-    target: Target, items: Items[T], encode: Callable[[str, T, bool], bytes], allow_commands: bool
+    target: Target,
+    items: Items[T],
+    pieces: Callable[[str, T, bool], Iterable[bytes]],
+    allow_commands: bool,
 ) -> None:
-    """Writes each key, and `encode(key, value, as_text)`."""
-    with ExitStack() as stack:
-        archive, options, script = _open_target(stack, target, allow_commands)
+    """Writes each key, and then `pieces(key, value, as_text)`, which checks the value when it is called."""
+    with _Outputs(allow_commands) as outputs:
+        archive, options, script = outputs.target(target)
         position = 0
         for key, value in items.items() if isinstance(items, Mapping) else items:
             head = _key_bytes(key) + b" "
-            body = encode(key, value, "t" in options)
-            _write_all(archive, head)
-            _write_all(archive, body)
+            body = pieces(key, value, "t" in options)
             if script is not None:
-                script[0].write(b"%s%s:%d\n" % (head, os.fsencode(script[1]), position + len(head)))
-            position += len(head) + len(body)
+                script[0].write(b"%s%s:%d\n" % (head, script[1], position + len(head)))
+            for piece in chain([head], body):
+                archive.write(piece)
+                position += len(piece)
             if "f" in options and hasattr(archive, "flush"):
                 archive.flush()

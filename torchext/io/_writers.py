@@ -1,6 +1,9 @@
-"""Lattices and matrices as Kaldi reads them."""
+"""Lattices, alignments and matrices as Kaldi reads them."""
 
 import struct
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +11,12 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from torchext.io._model import Model, TransitionModel, load_model
 from torchext.io._targets import Items, Target, write_table
-from torchext.structures import Lattice
+from torchext.io._topology import misfit, unknown_id
+from torchext.structures import Alignment, Lattice
+from torchext.structures._arrays import Integers, id_array
+from torchext.structures.alignment import PADDING
 
 Array = npt.NDArray[Any]
 
@@ -18,6 +25,9 @@ _FST_VERSION = 2
 # OpenFst's "expanded" and "mutable". All other properties are left unknown, for it to work out.
 _FST_PROPERTIES = 3
 _MOST_MATRIX_VALUES = 1 << 30
+_MOST_ALIGNMENT_FRAMES = 1 << 24
+# As text, a value takes about 200 bytes on its way.
+_SLAB_VALUES = 1 << 12
 
 
 class _Records(NamedTuple):
@@ -53,7 +63,7 @@ def _spread(starts: Array, counts: Array) -> Array:
     return indices
 
 
-def _records(key: str, lattice: Lattice) -> _Records:
+def _records(key: str, lattice: Lattice, labels: Array) -> _Records:
     arrays = lattice._arrays
     num_edges = lattice.num_edges
     num_arcs = num_edges - arrays.num_finals
@@ -73,7 +83,6 @@ def _records(key: str, lattice: Lattice) -> _Records:
     owners = np.concatenate([np.arange(num_states), sources[:num_arcs]])
     order = np.argsort(owners, kind="stable")
     edges = np.concatenate([final_edges, np.arange(num_arcs)])[order]
-    labels = arrays.pdfs.numpy() + 1 if arrays.labels is None else arrays.labels.numpy()
     return _Records(
         num_states,
         order >= num_states,
@@ -122,14 +131,58 @@ def _text_lattice(records: _Records) -> bytes:
     return "\n".join([*lines, "", ""]).encode()
 
 
-def _encode_lattice(key: str, lattice: Lattice, as_text: bool) -> bytes:
+def _labels(key: str, lattice: Lattice, model: TransitionModel | None) -> Array:
+    arrays = lattice._arrays
+    pdfs: Array = arrays.pdfs.numpy()
+    labels: Array | None = None if arrays.labels is None else arrays.labels.numpy()
+    if model is None:
+        if getattr(arrays, "needs_model", False):
+            raise ValueError(
+                f"lattice {key!r} was made from a Kaldi graph, so its readers expect transition-ids: "
+                "pass that graph's model as model="
+            )
+        return pdfs + 1 if labels is None else labels
+    if labels is None:
+        if len(pdfs):
+            raise ValueError(
+                f"lattice {key!r} has no transition-ids, and its pdfs do not determine them: make it from a "
+                "graph that was read from its file with the model, or leave model= out for labels of pdf + 1"
+            )
+        return pdfs
+    problem = unknown_id(model, labels)
+    if problem is None and arrays.phones is None:
+        # It was read without a model, so only the order of its labels can tell.
+        problem = misfit(model, lattice)
+    elif problem is None and arrays.phones is not None:
+        known_pdfs, known_phones = (model._vectors[name].numpy()[labels] for name in ("pdfs", "phones"))
+        wrong = labels[(known_pdfs != pdfs) | (known_phones != arrays.phones.numpy())]
+        problem = f"transition-id {wrong[0]} has another pdf or phone there" if len(wrong) else None
+    if problem is not None:
+        raise ValueError(f"lattice {key!r} does not belong to this model: {problem}")
+    return labels
+
+
+def _lattice_pieces(model: TransitionModel | None, key: str, lattice: Lattice, as_text: bool) -> list[bytes]:
     if not isinstance(lattice, Lattice):
         raise TypeError(f"items: expected a Lattice for {key!r}, got {type(lattice).__name__}")
-    records = _records(key, lattice)
-    return _text_lattice(records) if as_text else _binary_lattice(records)
+    records = _records(key, lattice, _labels(key, lattice, model))
+    return [_text_lattice(records) if as_text else _binary_lattice(records)]
 
 
-def _encode_matrix(key: str, matrix: Tensor | Array, as_text: bool) -> bytes:
+def _slabs(matrix: Array, dtype: str) -> Iterator[tuple[Array, bool]]:
+    """A matrix in small parts, in order, each with whether it starts a row."""
+    rows = max(_SLAB_VALUES // max(matrix.shape[1], 1), 1)
+    for row in range(0, len(matrix), rows):
+        for column in range(0, matrix.shape[1], _SLAB_VALUES):
+            yield matrix[row : row + rows, column : column + _SLAB_VALUES].astype(dtype), column == 0
+
+
+def _text_slab(values: Array, starts_row: bool) -> bytes:
+    rows = "\n  ".join(" ".join(row) for row in values.astype(str).tolist())
+    return (("\n  " if starts_row else " ") + rows).encode()
+
+
+def _matrix_pieces(key: str, matrix: Tensor | Array, as_text: bool) -> Iterable[bytes]:
     if isinstance(matrix, Tensor):
         narrow = matrix.is_floating_point() and matrix.dtype != torch.float64
         matrix = (matrix.detach().float() if narrow else matrix).numpy(force=True)
@@ -141,27 +194,73 @@ def _encode_matrix(key: str, matrix: Tensor | Array, as_text: bool) -> bytes:
             f"got {list(matrix.shape)} of {matrix.dtype}"
         )
     wide = matrix.dtype.kind == "f" and matrix.dtype.itemsize > 4
+    dtype = "<f8" if wide else "<f4"
     # Kaldi has one empty matrix, 0 by 0.
-    values = (matrix if matrix.size else matrix.reshape(0, 0)).astype("<f8" if wide else "<f4", copy=False)
+    values = matrix if matrix.size else matrix.reshape(0, 0)
+    if not as_text:
+        head = (b"\0BDM " if wide else b"\0BFM ") + struct.pack("<bibi", 4, len(values), 4, values.shape[1])
+        return chain([head], (slab.tobytes() for slab, _ in _slabs(values, dtype)))
+    if any(np.isneginf(slab).any() for slab, _ in _slabs(values, dtype)):
+        raise ValueError(f"matrix {key!r}: Kaldi cannot read -inf as text; write binary, or clamp the values")
+    return chain([b" ["], starmap(_text_slab, _slabs(values, dtype)), [b" ]\n"])
+
+
+def _alignment_pieces(key: str, alignment: Alignment | Integers, as_text: bool) -> list[bytes]:
+    name = f"alignment {key!r}"
+    values = alignment.pdfs if isinstance(alignment, Alignment) else alignment
+    given = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
+    if given.ndim != 1 or len(given) > _MOST_ALIGNMENT_FRAMES:
+        raise ValueError(
+            f"{name}: expected shape [T] with T up to {_MOST_ALIGNMENT_FRAMES}, got {list(given.shape)}"
+        )
+    frames = np.flatnonzero(given != PADDING).max(initial=-1) + 1
+    labels = id_array(given[:frames], name)
     if as_text:
-        if np.isneginf(values).any():
-            raise ValueError(
-                f"matrix {key!r}: Kaldi cannot read -inf as text; write binary, or clamp the values"
-            )
-        rows = "".join(f"\n  {' '.join(row)}" for row in values.astype(str).tolist())
-        return f" [{rows} ]\n".encode()
-    shape = struct.pack("<bibi", 4, values.shape[0], 4, values.shape[1])
-    return (b"\0BDM " if wide else b"\0BFM ") + shape + values.tobytes()
+        return [" ".join([*map(str, labels.tolist()), "\n"]).encode()]
+    # Each integer follows its size, and so does their number.
+    cells = np.empty(frames + 1, [("size", "i1"), ("value", "<i4")])
+    cells["size"], cells["value"][0], cells["value"][1:] = 4, frames, labels
+    return [b"\0B", cells.tobytes()]
 
 
-def write_lattices(target: Target, items: Items[Lattice], *, allow_commands: bool = False) -> None:
-    """Writes `(key, Lattice)` pairs as an archive of Kaldi's compact lattices, with float32 costs.
+def write_lattices(
+    target: Target, items: Items[Lattice], model: Model = None, *, allow_commands: bool = False
+) -> None:
+    """Writes lattices as an archive of Kaldi's compact lattices, with float32 costs.
 
-    A lattice from a file keeps its labels and final weights. One built here gets the labels pdf + 1.
+    Args:
+        target: A path, a specifier such as `"ark,scp:lat.ark,lat.scp"`, or a binary file.
+        items: `(key, Lattice)` pairs or a dictionary. For a batch, that is `zip(keys, batch)`.
+        model: A `TransitionModel` or its path. The labels are then its transition-ids, and are checked
+            against it. Lattices that were made from a Kaldi graph need that graph's model. Without one, a
+            lattice from a file keeps its labels, and any other gets pdf + 1.
+        allow_commands: Whether a specifier may run a shell command.
     """
-    write_table(target, items, _encode_lattice, allow_commands)
+    write_table(target, items, partial(_lattice_pieces, load_model(model, allow_commands)), allow_commands)
+
+
+def write_alignments(
+    target: Target, items: Items[Alignment | Integers], *, allow_commands: bool = False
+) -> None:
+    """Writes alignments as an archive of Kaldi's integer vectors.
+
+    Args:
+        target: As for `write_lattices`.
+        items: `(key, value)` pairs or a dictionary. An `Alignment` gives its pdfs, as `ali-to-pdf` does.
+            Integers of shape `[T]`, on any device, are written as they are. Padding of -100 at the end is
+            left out, so a row of a batch will do.
+        allow_commands: Whether a specifier may run a shell command.
+    """
+    write_table(target, items, _alignment_pieces, allow_commands)
 
 
 def write_matrices(target: Target, items: Items[Tensor | Array], *, allow_commands: bool = False) -> None:
-    """Writes `(key, matrix)` pairs as a Kaldi archive: float64 as it is, and other dtypes as float32."""
-    write_table(target, items, _encode_matrix, allow_commands)
+    """Writes matrices as a Kaldi archive: float64 as it is, and other dtypes as float32.
+
+    Args:
+        target: As for `write_lattices`.
+        items: `(key, matrix)` pairs or a dictionary. A matrix is `[rows, columns]`: a tensor on any device,
+            or a NumPy array.
+        allow_commands: Whether a specifier may run a shell command.
+    """
+    write_table(target, items, _matrix_pieces, allow_commands)

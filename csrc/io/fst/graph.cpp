@@ -1,16 +1,17 @@
-#include "io/graph.h"
+#include "io/fst/graph.h"
 
 #include <array>
+#include <utility>
 
-#include "io/fst.h"
+#include "io/fst/fst.h"
 
 namespace torchext::io {
 namespace {
 
 constexpr const char* kGraphKind = "a graph";
 
-void add_arc(Fst& fst, const FstArc& arc) {
-  require(std::ssize(fst.arcs) + std::ssize(fst.frameless) < kMostEdges, "more than ", kMostEdges, " arcs");
+void add_arc(Fst& fst, const FstArc& arc, int64_t most) {
+  require(std::ssize(fst.arcs) + std::ssize(fst.frameless) < most, "more than ", most, " arcs");
   require(arc.label != 0 || arc.source != arc.target, "a cycle of frameless arcs: state ", arc.source,
           " has a loop with input label 0");
   (arc.label == 0 ? fst.frameless : fst.arcs).push_back(arc);
@@ -29,8 +30,8 @@ bool is_impossible(const FstArc& arc) { return arc.score == -kInfinity; }
 
 class BinaryGraphReader {
  public:
-  BinaryGraphReader(Input& input, const Labels& labels)
-      : input_(input), labels_(labels), header_(read_fst_header(input)) {}
+  BinaryGraphReader(Input& input, const Labels& labels, const FstOptions& options)
+      : input_(input), labels_(labels), options_(options), header_(read_fst_header(input, options.most_states)) {}
 
   Fst read() {
     const bool constant = header_.fst_type == "const";
@@ -54,13 +55,13 @@ class BinaryGraphReader {
     for (int32_t state = 0; state < fst_.num_states; ++state) {
       check_state_is_used(state, std::ssize(fst_.arcs) + std::ssize(fst_.frameless));
       final_weight(state);
-      arcs(state, in_range(input_.read<int64_t>(), 0, kMostEdges, "a number of arcs"));
+      arcs(state, in_range(input_.read<int64_t>(), 0, options_.most_arcs, "a number of arcs"));
     }
   }
 
   void read_const() {
     in_range(header_.version, 1, 2, "a version of the const FST format");
-    in_range(header_.num_arcs, 0, kMostEdges, "a number of arcs");
+    in_range(header_.num_arcs, 0, options_.most_arcs, "a number of arcs");
     skip_padding();
     std::vector<uint32_t> counts;
     int64_t total = 0;
@@ -100,19 +101,21 @@ class BinaryGraphReader {
       arc.score = score_of(input_.read<float>());
       arc.target =
           static_cast<int32_t>(in_range(input_.read<int32_t>(), 0, fst_.num_states - 1, "a next state"));
-      add_arc(fst_, arc);
+      add_arc(fst_, arc, options_.most_arcs);
     }
   }
 
   Input& input_;
   const Labels& labels_;
+  const FstOptions& options_;
   FstHeader header_;
   Fst fst_;
 };
 
 class TextGraphReader {
  public:
-  TextGraphReader(Input& input, const Labels& labels) : input_(input), labels_(labels) {}
+  TextGraphReader(Input& input, const Labels& labels, const FstOptions& options)
+      : input_(input), labels_(labels), options_(options), acceptor_(options.acceptor) {}
 
   Fst read_file() {
     input_.skip_blank();
@@ -141,30 +144,55 @@ class TextGraphReader {
     try {
       return to_integer(field, what);
     } catch (const std::invalid_argument& error) {
-      fail(error.what(), " (use fstprint with --numeric, and without --acceptor)");
+      fail(error.what(), " (use fstprint with --numeric)");
     }
   }
 
-  // `state` or `source target input output`, then perhaps a cost.
+  // Three fields, or a fourth that is no label, show an acceptor, and five a transducer. Until then four
+  // whole numbers are taken as a transducer's.
+  void settle_kind(size_t count) {
+    const bool has_word = count > 3 && std::ranges::all_of(fields_[3], [](char c) { return c >= '0' && c <= '9'; });
+    const bool is_name = count == 4 && !has_word && fields_[3].find_first_of("0123456789") == std::string::npos &&
+                         fields_[3] != "Infinity" && fields_[3] != "inf";
+    if (count == 4 && (has_word || is_name)) return;
+    const bool acceptor = count < 5;
+    if (acceptor_) {
+      require(*acceptor_ == acceptor, "expected ",
+              *acceptor_ ? "`source target label [cost]`, as in an acceptor" : "`source target input output [cost]`",
+              ", got ", count, " fields", count == 4 ? ", of which the last is no label" : "");
+      return;
+    }
+    acceptor_ = acceptor;
+    if (!acceptor) return;
+    // A transducer that is cut inside its last line looks the same.
+    if (input_.peek() == Input::kEnd && count == 3 && !(fst_.arcs.empty() && fst_.frameless.empty())) input_.cut_off();
+    for (auto* arcs : {&fst_.arcs, &fst_.frameless}) {
+      for (FstArc& arc : *arcs) arc.score = score_of(std::exchange(arc.word, arc.label));
+    }
+  }
+
+  // `state`, `source target label` or `source target input output`, then perhaps a cost.
   void line() {
     size_t count = 0;
     for (; !input_.at_line_end(); ++count) {
       if (count == fields_.size()) fail("expected the line to end after a cost, got ", quoted(input_.word()));
       fields_.at(count) = input_.word();
     }
-    require(count != 3, "expected `source target input output [cost]` or `state [cost]`, got 3 fields; ",
-            "an acceptor needs both labels, as fstprint writes them");
     FstArc arc{.source = states_.source(to_integer(fields_[0], "a state"))};
-    if (count == 2 || count == 5) arc.score = score_of(to_double(fields_.at(count - 1), "a cost"));
+    if (count > 2) {
+      arc.target = states_.target(to_integer(fields_[1], "a next state"));
+      arc.label = checked_label(labels_, label(fields_[2], "an input label's number"));
+      settle_kind(count);
+    }
+    const bool acceptor = acceptor_.value_or(false);
+    if (count == 2 || count == (acceptor ? 4 : 5)) arc.score = score_of(to_double(fields_.at(count - 1), "a cost"));
     if (count <= 2) {
-      require(std::ssize(fst_.finals) < kMostStates, "more than ", kMostStates, " final weights");
+      require(std::ssize(fst_.finals) < options_.most_states, "more than ", options_.most_states, " final weights");
       fst_.finals.push_back(arc);
       return;
     }
-    arc.target = states_.target(to_integer(fields_[1], "a next state"));
-    arc.label = checked_label(labels_, label(fields_[2], "an input label's number"));
-    arc.word = checked_word(label(fields_[3], "an output label's number"));
-    add_arc(fst_, arc);
+    arc.word = acceptor ? checked_word(arc.label) : checked_word(label(fields_[3], "an output label's number"));
+    add_arc(fst_, arc, options_.most_arcs);
   }
 
   Fst finish() {
@@ -182,17 +210,19 @@ class TextGraphReader {
 
   Input& input_;
   const Labels& labels_;
-  TextStates states_{"graph"};
+  const FstOptions& options_;
+  std::optional<bool> acceptor_;
+  TextStates states_{"graph", options_.most_states};
   std::array<std::string, 5> fields_;
   Fst fst_;
 };
 
 }  // namespace
 
-Fst read_fst(Input& input, const Labels& labels) {
+Fst read_fst(Input& input, const Labels& labels, const FstOptions& options) {
   const bool whole_file = input.position() == 0;
   if (input.starts_with(kFstMagic)) {
-    Fst fst = BinaryGraphReader(input, labels).read();
+    Fst fst = BinaryGraphReader(input, labels, options).read();
     if (whole_file) {
       input.skip_blank();
       require(input.peek() == Input::kEnd, "expected the file to end after its FST, got more data");
@@ -200,7 +230,7 @@ Fst read_fst(Input& input, const Labels& labels) {
     return fst;
   }
   if (open_object(input, kGraphKind)) wrong_kind(input, true, kGraphKind);
-  TextGraphReader reader(input, labels);
+  TextGraphReader reader(input, labels, options);
   return whole_file ? reader.read_file() : reader.read_entry();
 }
 

@@ -1,7 +1,9 @@
 // OpenFst's graphs: vector and const, binary and text.
 #pragma once
 
-#include "io/kaldi.h"
+#include <optional>
+
+#include "io/kaldi/objects.h"
 
 namespace torchext::io {
 
@@ -42,8 +44,15 @@ struct Graph {
   Folded finals;
 };
 
+struct FstOptions {
+  // Whether text has one label an arc. If this is not given, the lines must show it.
+  std::optional<bool> acceptor;
+  int64_t most_states = kMostStates;
+  int64_t most_arcs = kMostEdges;
+};
+
 // At the start of a file it reads all of the file, and elsewhere one entry of an archive.
-Fst read_fst(Input& input, const Labels& labels);
+Fst read_fst(Input& input, const Labels& labels, const FstOptions& options);
 
 // The same states and paths, without frameless arcs. Refuses a cycle of them, and too many routes.
 Graph fold(Fst fst);

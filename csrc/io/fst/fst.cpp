@@ -1,6 +1,6 @@
-#include "io/fst.h"
+#include "io/fst/fst.h"
 
-#include "io/kaldi.h"
+#include "io/kaldi/objects.h"
 
 namespace torchext::io {
 namespace {
@@ -28,7 +28,7 @@ void skip_symbol_table(Input& input) {
 
 }  // namespace
 
-FstHeader read_fst_header(Input& input) {
+FstHeader read_fst_header(Input& input, int64_t most_states) {
   input.forget_lines();
   require(input.accept(kFstMagic), "expected a binary FST");
   FstHeader header;
@@ -38,7 +38,7 @@ FstHeader read_fst_header(Input& input) {
   header.flags = input.read<int32_t>();
   input.read<uint64_t>();  // properties
   header.start = input.read<int64_t>();
-  header.num_states = in_range(input.read<int64_t>(), 0, kMostStates - 1, "a number of states");
+  header.num_states = in_range(input.read<int64_t>(), 0, most_states - 1, "a number of states");
   in_range(header.start, -1, header.num_states - 1, "a start state");
   header.num_arcs = input.read<int64_t>();
   if ((header.flags & kHasInputSymbols) != 0) skip_symbol_table(input);
@@ -68,7 +68,7 @@ int32_t TextStates::source(int64_t number) {
 }
 
 int32_t TextStates::target(int64_t number) {
-  const auto state = static_cast<int32_t>(in_range(number, 0, kMostStates - 2, "a state"));
+  const auto state = static_cast<int32_t>(in_range(number, 0, most_ - 2, "a state"));
   highest_ = std::max(highest_, state);
   return state;
 }

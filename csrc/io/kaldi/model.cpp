@@ -1,4 +1,4 @@
-#include "io/model.h"
+#include "io/kaldi/model.h"
 
 namespace torchext::io {
 namespace {
@@ -6,7 +6,7 @@ namespace {
 // Each state's transitions, as their next states.
 using Hmm = std::vector<std::vector<int32_t>>;
 
-struct Topology {
+struct Hmms {
   // -1 for a phone that has none.
   std::vector<int32_t> hmm_of_phone;
   std::vector<Hmm> hmms;
@@ -17,7 +17,7 @@ struct Tuple {
   int32_t state;
   int32_t forward_pdf;
   int32_t self_loop_pdf;
-  const std::vector<int32_t>* next_states;
+  const Hmm* hmm;
 };
 
 int32_t read_transition(Fields& fields) {
@@ -28,8 +28,8 @@ int32_t read_transition(Fields& fields) {
 
 void skip_pdf_class(Fields& fields) { fields.integer(-1, kLargestId, "a pdf class"); }
 
-Topology read_binary_topology(Input& input, Fields& fields) {
-  Topology topology;
+Hmms read_binary_topology(Input& input, Fields& fields) {
+  Hmms topology;
   input.skip(int64_t{sizeof(int32_t)} * fields.integer(0, kMostPhones, "a number of phones"));
   input.append(topology.hmm_of_phone, fields.integer(0, kMostPhones + 1, "a number of phones"));
   int32_t entries = fields.integer(-1, kMostPhones, "a number of topology entries");
@@ -74,8 +74,8 @@ std::vector<int32_t> read_text_state(Input& input, Fields& fields) {
   return next_states;
 }
 
-Topology read_text_topology(Input& input, Fields& fields) {
-  Topology topology;
+Hmms read_text_topology(Input& input, Fields& fields) {
+  Hmms topology;
   while (another(fields, "<TopologyEntry>", "</Topology>")) {
     require(std::ssize(topology.hmms) < kMostPhones, "more than ", kMostPhones, " topology entries");
     fields.expect("<ForPhones>");
@@ -95,33 +95,39 @@ Topology read_text_topology(Input& input, Fields& fields) {
   return topology;
 }
 
-Tuple read_tuple(Fields& fields, const Topology& topology, bool two_pdfs) {
+Tuple read_tuple(Fields& fields, const Hmms& topology, bool two_pdfs) {
   const int32_t phone = fields.integer(1, kMostPhones, "a phone");
   const int32_t entry = phone < std::ssize(topology.hmm_of_phone) ? topology.hmm_of_phone[phone] : -1;
   require(entry >= 0 && entry < std::ssize(topology.hmms), "the topology lacks phone ", phone);
   const Hmm& hmm = topology.hmms[entry];
   const int32_t state = fields.integer(0, std::ssize(hmm) - 1, "an HMM state");
   const int32_t pdf = fields.integer(0, kLargestId, "a pdf");
-  return {phone, state, pdf, two_pdfs ? fields.integer(0, kLargestId, "a pdf") : pdf, &hmm[state]};
+  return {phone, state, pdf, two_pdfs ? fields.integer(0, kLargestId, "a pdf") : pdf, &hmm};
 }
 
-// Lattices hold the transition probabilities already, so only their number matters.
-void skip_log_probs(Input& input, Fields& fields, bool binary, int64_t expected) {
+std::vector<double> read_log_probs(Input& input, Fields& fields, bool binary, int64_t expected) {
   fields.expect("<LogProbs>");
+  std::vector<double> values;
   int64_t count = 0;
   if (binary) {
-    const int64_t bytes = another(fields, "FV", "DV") ? sizeof(float) : sizeof(double);
+    const bool narrow = another(fields, "FV", "DV");
     count = fields.integer(0, kMostTransitionIds + 1, "a number of log-probabilities");
-    if (count == expected) input.skip(count * bytes);
+    while (count == expected && std::ssize(values) < count) {
+      values.push_back(narrow ? input.read<float>() : input.read<double>());
+    }
   } else {
     fields.expect("[");
     for (input.skip_blank(); count <= expected && !input.accept("]"); input.skip_blank(), ++count) {
-      fields.real("a log-probability");
+      values.push_back(fields.real("a log-probability"));
     }
   }
   require(count == expected, "expected ", expected,
           " log-probabilities, one more than the transition-ids, got ", count > expected ? "more" : "fewer");
+  for (const double value : values) {
+    require(value < std::numeric_limits<double>::infinity(), "expected a log-probability, got ", value);
+  }
   fields.expect("</LogProbs>");
+  return values;
 }
 
 }  // namespace
@@ -134,25 +140,30 @@ Model read_model(Input& input) {
   Fields fields(input, binary);
   fields.expect("<TransitionModel>");
   fields.expect("<Topology>");
-  const Topology topology = binary ? read_binary_topology(input, fields) : read_text_topology(input, fields);
+  const Hmms topology = binary ? read_binary_topology(input, fields) : read_text_topology(input, fields);
 
   const bool two_pdfs = another(fields, "<Tuples>", "<Triples>");
   std::vector<Tuple> tuples;
   int64_t num_ids = 0;
   for (int32_t left = fields.integer(0, kMostTransitionIds, "a number of tuples"); left > 0; --left) {
-    num_ids += std::ssize(*tuples.emplace_back(read_tuple(fields, topology, two_pdfs)).next_states);
+    const Tuple& tuple = tuples.emplace_back(read_tuple(fields, topology, two_pdfs));
+    num_ids += std::ssize((*tuple.hmm)[tuple.state]);
     require(num_ids <= kMostTransitionIds, "more than ", kMostTransitionIds, " transition-ids");
   }
   fields.expect(two_pdfs ? "</Tuples>" : "</Triples>");
-  skip_log_probs(input, fields, binary, num_ids + 1);
+  Model model;
+  model.log_probs = read_log_probs(input, fields, binary, num_ids + 1);
   fields.expect("</TransitionModel>");
 
-  Model model{.pdfs = {-1}, .phones = {-1}};
-  for (const Tuple& tuple : tuples) {
-    for (const int32_t next : *tuple.next_states) {
+  for (int32_t state = 0; const Tuple& tuple : tuples) {
+    for (const int32_t next : (*tuple.hmm)[tuple.state]) {
       model.pdfs.push_back(next == tuple.state ? tuple.self_loop_pdf : tuple.forward_pdf);
       model.phones.push_back(tuple.phone);
+      model.states.push_back(state);
+      model.hmm_states.push_back(tuple.state);
+      model.next_states.push_back(next + 1 < std::ssize(*tuple.hmm) ? next : -1);
     }
+    ++state;
   }
   return model;
 }

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "io/input.h"
+#include "io/call.h"
 
 namespace torchext::io {
 
@@ -14,10 +14,11 @@ constexpr std::string_view kFstMagic = "\xD6\xFD\xB2\x7E";
 // not find the object's end either.
 enum class Extent : uint8_t { kValues, kSizes, kHead };
 
-void skip_byte_order_mark(Input& input);
-
 // Reads an archive's or an scp's next key and the one space after it. False at the end of the file.
 bool read_key(Input& input, std::string& key);
+
+// Fails if a file that should hold one object starts with a key.
+void refuse_archive(Input& input);
 
 // Consumes the binary marker if there is one, and otherwise makes sure that text follows. `expected` is
 // the kind of object, as in "a matrix".
@@ -44,37 +45,43 @@ class Fields {
 // The pdf and the phone of each label.
 class Labels {
  public:
-  // Without a model, pdf = label - first, and there are no phones.
-  explicit Labels(int32_t first = 1) : first_(first), last_(kLargestId + first) {}
-  // Both are indexed by transition-id, so entry 0 is unused.
-  Labels(std::span<const int32_t> pdfs, std::span<const int32_t> phones)
-      : pdfs_(pdfs), phones_(phones), first_(1), last_(std::ssize(pdfs) - 1) {}
+  // Takes the model, if any, from the call's arguments. Without one, pdf = label - first, and there are no
+  // phones.
+  Labels(const Call& call, int32_t first)
+      : pdfs_(call.array<int32_t>("pdfs")),
+        phones_(call.array<int32_t>("phones")),
+        first_(has_model() ? 1 : first),
+        last_(has_model() ? std::ssize(pdfs_) - 1 : kLargestId + first) {}
 
   bool has_model() const { return !pdfs_.empty(); }
 
+  bool has(int64_t label) const { return label >= first_ && label <= last_; }
   int32_t checked(int64_t label) const {
-    if (label < first_ || label > last_) refuse(label);
+    if (!has(label)) refuse(label);
     return static_cast<int32_t>(label);
   }
   void check(std::span<const int32_t> labels) const;
 
-  // Takes checked labels. `phones` is written only if there is a model.
+  // These take checked labels.
+  int32_t pdf(int32_t label) const { return has_model() ? pdfs_[label] : label - first_; }
+  int32_t phone(int32_t label) const { return phones_[label]; }
+
+  // Gives the labels' "pdfs", and with a model their "phones". Give the labels themselves later.
   template <class T>
-  void map(std::span<const int32_t> labels, T* pdfs, T* phones) const {
-    if (!has_model()) {
-      std::ranges::transform(labels, pdfs, [first = first_](int32_t label) { return label - first; });
-      return;
-    }
-    for (size_t i = 0; i < labels.size(); ++i) {
-      const auto label = static_cast<size_t>(labels[i]);
-      pdfs[i] = pdfs_[label];
-      phones[i] = phones_[label];
-    }
+  void give(Call& call, std::span<const int32_t> labels) const {
+    call.give<T>("pdfs", labels.size(), [labels, *this](T* out) {
+      std::ranges::transform(labels, out, [*this](int32_t label) { return pdf(label); });
+    });
+    if (!has_model()) return;
+    call.give<T>("phones", labels.size(), [labels, *this](T* out) {
+      std::ranges::transform(labels, out, [*this](int32_t label) { return phone(label); });
+    });
   }
 
  private:
   [[noreturn]] void refuse(int64_t label) const;
 
+  // Both are indexed by transition-id, so entry 0 is unused.
   std::span<const int32_t> pdfs_;
   std::span<const int32_t> phones_;
   int32_t first_;

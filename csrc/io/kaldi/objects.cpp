@@ -1,9 +1,16 @@
-#include "io/kaldi.h"
+#include "io/kaldi/objects.h"
 
 #include <array>
+#include <optional>
 
 namespace torchext::io {
 namespace {
+
+constexpr std::string_view kMark = "\xEF\xBB\xBF";
+constexpr const char* kPosteriors = "posteriors, or other lists for each frame";
+constexpr const char* kNeedsOffset = "the file is an archive, so the scp's line needs a byte offset, as in path:12";
+
+bool is_digit(int byte) { return byte >= '0' && byte <= '9'; }
 
 bool is_control(char letter) { return static_cast<unsigned char>(letter) < ' ' || letter == '\x7f'; }
 
@@ -45,20 +52,52 @@ bool text_lattice_follows(Input& input) {
       past_first_field = false;
     } else if (byte == ' ' || byte == '\t') {
       past_first_field = true;
-    } else if ((byte < '0' || byte > '9') && byte != '.' && byte != '-') {
+    } else if (!is_digit(byte) && byte != '.' && byte != '-') {
       break;
     }
   }
   return false;
 }
 
-}  // namespace
+// Text posteriors have a pair of brackets for each frame, all on one line.
+bool text_posteriors_follow(Input& input) {
+  bool closed = false;
+  for (size_t ahead = 1; ahead < kMostLineBytes; ++ahead) {
+    const int byte = input.peek_beyond(ahead);
+    if (byte == '\n' || byte == '\r' || byte == Input::kEnd) break;
+    if (closed && !is_space(byte)) return byte == '[';
+    closed = closed || byte == ']';
+  }
+  return false;
+}
+
+// Posteriors start as integers do, and their numbers have the same size. They differ only by going on.
+void read_binary_alignment(Input& input, const Labels& labels, std::vector<int32_t>& alignment) {
+  // No pdf or transition-id is as large as the bits of a probability.
+  constexpr int64_t kLeastRealBits = kMostTransitionIds + 1;
+  Fields fields(input, true);
+  std::optional<std::pair<int32_t, Place>> unknown;
+  bool has_reals = false;
+  for (int32_t left = fields.integer(0, kMostAlignmentFrames, "a number of frames"); left > 0; --left) {
+    const int32_t label = alignment.emplace_back(fields.integer(INT32_MIN, INT32_MAX, "an integer"));
+    if (!labels.has(label) && !unknown) unknown.emplace(label, input.place());
+    has_reals = has_reals || label >= kLeastRealBits;
+  }
+  const int next = unknown || has_reals ? input.peek_beyond(0) : input.peek_arrived();
+  require(next != sizeof(int32_t), "expected an alignment, got ", kPosteriors);
+  if (!unknown) return;
+  input.blame(unknown->second);
+  labels.checked(unknown->first);
+}
 
 void skip_byte_order_mark(Input& input) {
-  input.accept("\xEF\xBB\xBF");
+  input.accept(kMark);
+  // Offsets count these files' bytes, so they are never decoded.
   require(!input.starts_with("\xFF\xFE") && !input.starts_with("\xFE\xFF"),
           "the file is UTF-16 text: save it as UTF-8");
 }
+
+}  // namespace
 
 bool read_key(Input& input, std::string& key) {
   // Files that were joined end to end can have a mark before any key.
@@ -72,11 +111,29 @@ bool read_key(Input& input, std::string& key) {
     fail("expected a key, got ", fst ? "an FST" : binary_kind(input), " with none: this is not an archive",
          fst ? " (a graph in a file of its own is for read_graph)" : "");
   }
+  require(input.peek() != sizeof(int32_t) || input.position() == 0, "expected a key, got more binary numbers: ",
+          "the archive holds ", kPosteriors);
   key = input.word({}, kMostKeyBytes);
   if (std::ranges::any_of(key, is_control)) fail("expected a key, got ", quoted(key));
   if (input.peek() == Input::kEnd) fail("the file ends in the key ", quoted(key), ": it is cut off");
   if (!input.accept(" ")) input.accept("\t");
   return true;
+}
+
+void refuse_archive(Input& input) {
+  if (input.starts_with(kFstMagic) || input.peek() == '[' || input.starts_with("\xEF\xBB\xBF[")) return;
+  size_t size = 0;
+  const bool marked = input.starts_with(kMark);
+  bool is_number = true;
+  for (int byte = 0; size < kMostKeyBytes && (byte = input.peek_beyond(size)) > ' '; ++size) {
+    is_number = is_number && (is_digit(byte) || (marked && size < kMark.size()));
+  }
+  if (size == (marked ? kMark.size() : 0) || !is_space(input.peek_beyond(size))) return;
+  while (size < 2 * kMostKeyBytes && is_space(input.peek_beyond(size))) ++size;
+  const int next = input.peek_beyond(size);
+  const bool opens_object = next == 0 || next == '[' || next == static_cast<unsigned char>(kFstMagic[0]);
+  // A text graph or alignment starts with a number.
+  require(!opens_object && (is_number || !(is_digit(next) || next == '\n' || next == '\r')), kNeedsOffset);
 }
 
 bool open_object(Input& input, const char* expected) {
@@ -94,7 +151,8 @@ bool open_object(Input& input, const char* expected) {
 void wrong_kind(Input& input, bool binary, const char* expected) {
   if (binary) fail("expected ", expected, ", got ", binary_kind(input));
   if (input.peek() == Input::kEnd) input.cut_off();
-  fail("expected ", expected, ", got ", input.peek() == '[' ? "a matrix" : quoted(input.word()));
+  if (input.peek() != '[') fail("expected ", expected, ", got ", quoted(input.word()));
+  fail("expected ", expected, ", got ", text_posteriors_follow(input) ? "posteriors" : "a matrix");
 }
 
 int32_t Fields::integer(int64_t least, int64_t most, const char* what) {
@@ -144,13 +202,11 @@ void Labels::refuse(int64_t label) const {
 
 void read_alignment(Input& input, const Labels& labels, std::vector<int32_t>& alignment) {
   constexpr const char* kKind = "an alignment";
+  const bool whole_file = input.position() == 0;
   alignment.clear();
   if (open_object(input, kKind)) {
     if (input.peek() != sizeof(int32_t)) wrong_kind(input, true, kKind);
-    Fields fields(input, true);
-    for (int32_t left = fields.integer(0, kMostAlignmentFrames, "a number of frames"); left > 0; --left) {
-      alignment.push_back(labels.checked(fields.integer(INT32_MIN, INT32_MAX, "an integer")));
-    }
+    read_binary_alignment(input, labels, alignment);
     return;
   }
   require(!input.at_line_end() || !text_lattice_follows(input), "expected an alignment, got a lattice");
@@ -159,6 +215,10 @@ void read_alignment(Input& input, const Labels& labels, std::vector<int32_t>& al
     require(std::ssize(alignment) < kMostAlignmentFrames, "more than ", kMostAlignmentFrames, " frames");
     alignment.push_back(labels.checked(to_integer(input.word(), "an alignment's integer")));
   }
+  if (!whole_file) return;
+  // Keys that are numbers show only by there being more lines.
+  input.skip_blank();
+  require(input.peek() == Input::kEnd, kNeedsOffset);
 }
 
 }  // namespace torchext::io

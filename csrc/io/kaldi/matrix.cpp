@@ -1,4 +1,4 @@
-#include "io/matrix.h"
+#include "io/kaldi/matrix.h"
 
 namespace torchext::io {
 namespace {
@@ -95,6 +95,9 @@ void read_text(Input& input, Matrix& matrix) {
     require(count == matrix.columns, "expected ", matrix.columns, " numbers as in the first row, got ",
             count);
   }
+  size_t ahead = 0;
+  while (ahead < kMostWordBytes && is_space(input.peek_beyond(ahead))) ++ahead;
+  require(input.peek_beyond(ahead) != '[' || !is_space(input.peek_beyond(ahead + 1)), "expected a matrix, got posteriors");
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Kaldi's matrices: text, binary and the three compressed forms.
 #pragma once
 
-#include "io/kaldi.h"
+#include "io/kaldi/objects.h"
 
 namespace torchext::io {
 

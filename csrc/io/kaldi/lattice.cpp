@@ -1,10 +1,10 @@
-#include "io/lattice.h"
+#include "io/kaldi/lattice.h"
 
 #include <array>
 #include <numeric>
 #include <optional>
 
-#include "io/fst.h"
+#include "io/fst/fst.h"
 
 namespace torchext::io {
 namespace {

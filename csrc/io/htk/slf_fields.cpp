@@ -1,4 +1,4 @@
-#include "io/slf_fields.h"
+#include "io/htk/slf_fields.h"
 
 #include "io/input.h"
 

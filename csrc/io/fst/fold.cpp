@@ -5,7 +5,7 @@
 #include <numeric>
 #include <utility>
 
-#include "io/graph.h"
+#include "io/fst/graph.h"
 
 namespace torchext::io {
 namespace {

@@ -1,7 +1,7 @@
 // Kaldi's Lattice and CompactLattice, binary and text.
 #pragma once
 
-#include "io/kaldi.h"
+#include "io/kaldi/objects.h"
 
 namespace torchext::io {
 

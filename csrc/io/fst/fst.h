@@ -20,7 +20,7 @@ struct FstHeader {
 };
 
 // Reads the header from its magic number on, and skips any symbol tables.
-FstHeader read_fst_header(Input& input);
+FstHeader read_fst_header(Input& input, int64_t most_states = kMostStates);
 [[noreturn]] void wrong_type(const FstHeader& header, const char* expected);
 void check_vector_version(const FstHeader& header);
 
@@ -39,7 +39,7 @@ inline double checked_cost(double cost) {
 class TextStates {
  public:
   // `noun` names the object in messages.
-  explicit TextStates(const char* noun) : noun_(noun) {}
+  explicit TextStates(const char* noun, int64_t most = kMostStates) : noun_(noun), most_(most) {}
 
   // Each line has one source, and the first is the start.
   int32_t source(int64_t number);
@@ -54,6 +54,7 @@ class TextStates {
 
  private:
   const char* noun_;
+  int64_t most_;
   int64_t lines_ = 0;
   int32_t start_ = -1;
   int32_t highest_ = 0;

@@ -4,13 +4,23 @@
 #include <utility>
 
 #include "io/input.h"
-#include "io/slf.h"
+#include "io/htk/slf.h"
 
 namespace torchext::io {
 namespace {
 
 using Node = SlfDraft::Node;
 using Link = SlfDraft::Link;
+
+constexpr double kAbsent = std::numeric_limits<double>::quiet_NaN();
+// Stands for each node that has no line.
+constexpr Node kPlainNode{0, kAbsent, -1, {kAbsent, kAbsent, kAbsent, -1, 0, 0}};
+
+// A link's own score, else its node's, else 0.
+double either(double own, double shared) {
+  if (!std::isnan(own)) return own;
+  return std::isnan(shared) ? 0 : shared;
+}
 
 class Assembler {
  public:
@@ -19,8 +29,10 @@ class Assembler {
 
   SlfLattice run() && {
     check_counts();
-    nodes_ = by_number(draft_.nodes, "node I=");
-    links_ = by_number(draft_.links, "link J=");
+    lattice_.first_line = draft_.first_line;
+    nodes_ = by_number(draft_.nodes, count_nodes(), "node I=");
+    links_ = by_number(draft_.links, std::ssize(draft_.links), "link J=");
+    std::ranges::replace(nodes_, nullptr, &kPlainNode);
     if (!nodes_.empty()) place_nodes();
     model_ids_.assign(draft_.models.size(), -1);
     for (const Link* link : links_) add_edge(*link);
@@ -35,19 +47,31 @@ class Assembler {
       require(announced < 0 || announced == found, "the header announces ", announced, what,
               ", and there are ", found, found < announced ? ": is the file cut off?" : "");
     };
-    check(draft_.num_nodes, std::ssize(draft_.nodes), " nodes");
+    if (!draft_.may_lack_nodes()) check(draft_.num_nodes, std::ssize(draft_.nodes), " nodes");
     check(draft_.num_links, std::ssize(draft_.links), " links");
-    require(!draft_.nodes.empty() || (draft_.num_nodes == 0 && draft_.num_links == 0),
+    require(!draft_.nodes.empty() || !draft_.links.empty() || (draft_.num_nodes == 0 && draft_.num_links == 0),
             "the lattice has no nodes (I=): is the file cut off?");
   }
 
+  int64_t count_nodes() const {
+    if (!draft_.may_lack_nodes()) return std::ssize(draft_.nodes);
+    int64_t count = draft_.num_nodes;
+    if (count < 0) {
+      for (const Node& node : draft_.nodes) count = std::max<int64_t>(count, node.number + 1);
+      for (const Link& link : draft_.links) count = std::max<int64_t>(count, std::max(link.start, link.end) + 1);
+    }
+    require(count <= std::ssize(draft_.nodes) + (2 * std::ssize(draft_.links)) + kMostUnusedStates,
+            "the lattice has ", count, " nodes and ", draft_.links.size(), " links: more than ", kMostUnusedStates,
+            " nodes are unused");
+    return count;
+  }
+
   template <class Item>
-  std::vector<const Item*> by_number(const std::vector<Item>& items, const char* kind) {
-    std::vector<const Item*> ordered(items.size(), nullptr);
+  std::vector<const Item*> by_number(const std::vector<Item>& items, int64_t count, const char* kind) {
+    std::vector<const Item*> ordered(count, nullptr);
     for (const Item& item : items) {
       line_ = item.line;
-      require(item.number < std::ssize(items), kind, item.number, " is not below their count, ",
-              items.size());
+      require(item.number < count, kind, item.number, " is not below their count, ", count);
       if (const Item* first = ordered[item.number]) fail(kind, item.number, " is also on line ", first->line);
       ordered[item.number] = &item;
     }
@@ -84,8 +108,8 @@ class Assembler {
     std::vector<int32_t> next(links_.size());
     for (const Link* link : links_) next[link->number] = std::exchange(first[link->start], link->number);
     std::vector<int32_t> ready;
-    for (const Node* node : nodes_) {
-      if (waiting[node->number] == 0) ready.push_back(node->number);
+    for (int32_t node = 0; node < std::ssize(nodes_); ++node) {
+      if (waiting[node] == 0) ready.push_back(node);
     }
     while (!ready.empty()) {
       const int32_t node = ready.back();
@@ -137,26 +161,46 @@ class Assembler {
 
   void add_edge(const Link& link) {
     line_ = link.line;
+    // What a node says belongs to the links that take its word.
+    const bool on_start = options_.words_on_start.value_or(draft_.from_pocketsphinx);
+    const SlfDraft::Content& own = link.content;
+    const SlfDraft::Content& shared = nodes_[on_start ? link.start : link.end]->content;
+    const SlfDraft::Content& divided = own.units_begin < own.units_end ? own : shared;
+    const auto units = std::span(draft_.units).subspan(divided.units_begin, divided.units_end - divided.units_begin);
+
     const std::optional<int32_t> frames = span(link.start, link.end);
-    if (link.units_begin < link.units_end) {
+    bool bare = !units.empty() || frames != 0;
+    if (!units.empty() && units[0].frames >= 0) {
       if (!frames) fail("link J=", link.number, " has d=, so its nodes need times (t=)");
-      add_units(link, *frames);
-    } else if (frames != 0 && lattice_.bare_edge < 0) {
-      lattice_.bare_edge = link.number;
+      add_units(link, units, *frames);
+      bare = false;
+    } else if (units.size() == 1 && frames >= 0) {
+      add_unit(units[0].model, frames.value_or(0));
+      bare = false;
     }
+    if (bare && lattice_.bare_edge < 0) lattice_.bare_edge = link.number;
     lattice_.sources.push_back(state(link.start));
     lattice_.targets.push_back(state(link.end));
-    const Node* worded = nodes_[options_.words_on_start ? link.start : link.end];
-    lattice_.words.push_back(link.word >= 0 ? link.word : worded->word);
+    lattice_.words.push_back(own.word >= 0 ? own.word : std::max(shared.word, 0));
     lattice_.unit_ends.push_back(static_cast<int32_t>(lattice_.unit_models.size()));
-    lattice_.graph_scores.push_back(link.graph_score);
-    lattice_.acoustic_scores.push_back(link.acoustic_score);
-    lattice_.pronunciation_scores.push_back(link.pronunciation_score);
+    lattice_.graph_scores.push_back(either(own.graph_score, shared.graph_score));
+    lattice_.acoustic_scores.push_back(either(own.acoustic_score, shared.acoustic_score));
+    lattice_.pronunciation_scores.push_back(either(own.pronunciation_score, shared.pronunciation_score));
     lattice_.lines.push_back(link.line);
   }
 
-  void add_units(const Link& link, int32_t frames) {
-    const auto units = std::span(draft_.units).subspan(link.units_begin, link.units_end - link.units_begin);
+  void add_unit(int32_t model, int32_t frames) {
+    model_ids_[model] = 0;
+    lattice_.unit_models.push_back(model);
+    lattice_.unit_frames.push_back(frames);
+  }
+
+  void add_units(const Link& link, std::span<const SlfDraft::Unit> units, int32_t frames) {
+    // A node's units are copied to each of its links, as a frameless route's arcs are.
+    const int64_t given = std::ssize(draft_.units) + std::ssize(links_);
+    const int64_t most = std::min(kMostUnits, kFreeFoldedArcs + (kMostFoldedGrowth * given));
+    units_seen_ += std::ssize(units);
+    require(units_seen_ <= most, "with their nodes' d=, the links have more than ", most, " units");
     int64_t all = 0;
     int64_t of_models = 0;
     for (const SlfDraft::Unit& unit : units) {
@@ -169,10 +213,7 @@ class Assembler {
     require(total == frames, "the durations in d= add up to ", total, " frames, but link J=", link.number,
             " spans ", frames, ", from node ", link.start, " to node ", link.end);
     for (const SlfDraft::Unit& unit : units) {
-      if (drop_states && unit.state_like) continue;
-      model_ids_[unit.model] = 0;
-      lattice_.unit_models.push_back(unit.model);
-      lattice_.unit_frames.push_back(unit.frames);
+      if (!(drop_states && unit.state_like)) add_unit(unit.model, unit.frames);
     }
   }
 
@@ -203,6 +244,7 @@ class Assembler {
   std::vector<std::optional<int32_t>> frames_;
   // For each name in d=: -1 until a unit keeps it.
   std::vector<int32_t> model_ids_;
+  int64_t units_seen_ = 0;
   int32_t start_ = 0;
   int32_t end_ = 0;
   SlfLattice lattice_;
