@@ -191,7 +191,7 @@ def test_a_cut_binary_archive_fails_unless_it_ends_with_an_entry(run, write):
 
 
 def test_checks_against_a_kaldi_model_and_alignments(run, write):
-    check = ("--model", write("mdl", MODEL), "--alignments", write("ali", "a 1 3 2 4\nb 3 2\nz 1\n"))
+    check = ("--model", write("mdl", MODEL), "--alignments", write("ali", "a 2 4 2 4\nb 4 2\nz 1\n"))
     rows = run("inspect", write("lat", LATTICES), *check).rows
     assert rows["model"] == "2 pdfs and 4 transition-ids; fits 3 of 3"
     assert rows["alignments"] == "2 agree; 1 left over"
@@ -202,11 +202,11 @@ def test_checks_against_a_kaldi_model_and_alignments(run, write):
 
     write("ali", "a 1 1 2\nz 0 1\n")
     error = run("inspect", write("lat", LATTICES.replace("3_3", "3_5")), *check, status=1).err
-    assert "a has transition-id 5, and the model has 1 to 4" in error
-    assert "ali: z has transition-id 0, and the model has 1 to 4: are these pdf ids?" in error
+    assert "a: the model has no transition-id 5: it has 1 to 4" in error
+    assert "ali: z: the model has no transition-id 0: it has 1 to 4. Are these pdf ids?" in error
     assert "a has 4 frames, and its alignment 3" in error
     assert "has no alignment: 1\n    b" in error
-    assert "z has transition-id 0" in run("inspect", "ali", "--model", "mdl", status=1).err
+    assert "z: the model has no transition-id 0" in run("inspect", "ali", "--model", "mdl", status=1).err
     assert "transition-id 9" in run("inspect", write("g", "0 1 9 0\n1\n"), "--model", "mdl", status=1).err
 
 
@@ -316,4 +316,29 @@ def test_real_files(run, data):
     an4 = data / "an4"
     check = ("inspect", an4 / "formats/compact.scp", "--alignments", an4 / "dev/ali.1.gz", "--model")
     assert run(*check, an4 / "final.mdl").rows["alignments"] == "3 agree; 88 left over"
-    assert "the model has 1 to 68" in run(*check, an4 / "formats/chain.mdl", status=1).err
+    assert "it has 1 to 68" in run(*check, an4 / "formats/chain.mdl", status=1).err
+
+
+def test_labels_must_follow_the_topology(run, write):
+    # Phone 1 has the self-loop 1 and the exit 2, and phone 2 has 3 and 4.
+    model = ("--model", write("mdl", MODEL))
+    result = run("inspect", write("ali", "a 1 1 2 3 4\nb 1 1 3 3 1 3\n"), *model, status=1)
+    assert result.rows["model"].endswith("fits 1 of 2") and "b: in the model's topology" in result.err
+    lattice = write("lat", "a \n0 1 5 0,0,2_1\n1 2 0 0,0,3_1_3\n2\n\n")
+    assert "a: in the model's topology" in run("inspect", lattice, *model, status=1).err
+
+
+def test_real_lattices_do_not_fit_another_model(run, corpus, data):
+    check = ("inspect", corpus / "dev/lat.1.gz", "--model")
+    assert run(*check, corpus / "final.mdl").rows["model"].endswith("fits 100 of 100")
+    assert run(*check, data / "an4/final.mdl", status=1).rows["model"].endswith("fits 0 of 100")
+    graphs = data / "graphs"
+    assert "topology" in run("inspect", graphs / "den.fst", "--model", graphs / "den.mdl", status=1).err
+    for name in ("HCLG.fst", "train.ark"):
+        run("inspect", graphs / name, "--model", data / "an4/final.mdl")
+
+
+def test_keys_of_labels_that_collide(run, write):
+    write("mlf", MLF.replace("*/", "*/anna/") + MLF.replace("*/", "*/ben/"))
+    assert "--folders 1" in run("inspect", "mlf", status=1).err
+    assert run("inspect", "mlf", "--folders", 1).rows["keys"] == "2 (anna_x, ben_x)"

@@ -8,7 +8,7 @@ from torchext import io
 from torchext._text import printable
 from torchext.cli.inspect.files import Finder, Found
 from torchext.cli.inspect.kinds import Kind
-from torchext.cli.inspect.options import add_reading_options, chosen_kind
+from torchext.cli.inspect.options import add_reading_options, chosen_kind, htk_options
 from torchext.cli.inspect.report import Tally
 from torchext.cli.options import count
 from torchext.plot._draw import MOST_EDGES, draw
@@ -42,7 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--acoustic-scale", type=float, metavar="X", help="default: 0.1, or for SLF acscale / lmscale")
     add("--graph-scale", type=float, metavar="X", help="default: 1")
     add("--word-penalty", type=float, metavar="X", help="default: 0, or for SLF wdpenalty / lmscale")
-    add("--words-on", choices=["end", "start"], default="end", help="the SLF node that has a link's word")
+    add(
+        "--words-on",
+        choices=["end", "start"],
+        help="the SLF node with a link's word (default: as its writer has it)",
+    )
     add_reading_options(parser, [Kind.LATTICES, Kind.GRAPHS, Kind.FST, Kind.SLF])
     parser.set_defaults(output_encoding="utf-8")  # as DOT is
 
@@ -59,7 +63,7 @@ def _entries(found: Found, arguments: argparse.Namespace) -> Iterator[tuple[str,
         raise ValueError(f"{found.name} holds {found.kind.value}, and only lattices and graphs can be drawn")
     if arguments.words:
         raise ValueError(f"--words: {found.name} is an SLF file, which spells its own words")
-    return io.read_slf(found.source, words_on=arguments.words_on, frame_shift=arguments.frame_shift)
+    return io.read_slf(found.source, words_on=arguments.words_on, **htk_options(arguments)._asdict())
 
 
 def _choose(arguments: argparse.Namespace) -> tuple[str, Item]:

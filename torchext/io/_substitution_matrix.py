@@ -4,7 +4,7 @@ import os
 import re
 from typing import NoReturn
 
-from torchext.io._lines import shown, text_lines, where
+from torchext.io._lines import decode, lines, shown, where
 from torchext.io._streams import File, Origin
 from torchext.structures import FormatError
 from torchext.structures.substitution_matrix import SubstitutionMatrix
@@ -16,7 +16,7 @@ def read_scores(origin: Origin) -> SubstitutionMatrix:
     def refuse(number: int, problem: object) -> NoReturn:
         raise FormatError(f"{where(origin.name, number)}: {problem}") from None
 
-    split = ((number, line.partition("#")[0].split()) for number, line in text_lines(origin))
+    split = ((number, decode(line).partition("#")[0].split()) for number, line in lines(origin))
     body = ((number, words) for number, words in split if words)
     first, alphabet = next(body, (1, []))
     if not alphabet:

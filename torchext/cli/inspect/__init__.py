@@ -12,7 +12,7 @@ import torch
 from torchext.cli.inspect.files import Finder, Found, explain
 from torchext.cli.inspect.kinds import Kind
 from torchext.cli.inspect.models import SUMMARIES
-from torchext.cli.inspect.options import add_reading_options, chosen_kind
+from torchext.cli.inspect.options import add_reading_options, chosen_kind, htk_options
 from torchext.cli.inspect.references import References, read_model
 from torchext.cli.inspect.report import Problems, Summary
 from torchext.cli.inspect.tables import MISFIT, Settings, Survey
@@ -133,12 +133,12 @@ def run(arguments: argparse.Namespace) -> None:
         references.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         for found in Finder(allow, expected=Kind.ALIGNMENTS).require(arguments.alignments or []):
-            for misfit in references.load(found, model, arguments.frame_shift, allow):
+            for misfit in references.load(found, model, htk_options(arguments), allow):
                 problems.add(MISFIT, misfit)
         settings = Settings(
             model,
             references if arguments.alignments else None,
-            arguments.frame_shift,
+            htk_options(arguments),
             arguments.frame_subsampling_factor,
             allow,
         )

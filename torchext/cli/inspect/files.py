@@ -152,8 +152,8 @@ class Finder:
 
 
 def explain(error: BaseException | Warning) -> str:
-    """An error's message, with the option in place of the readers' keyword."""
+    """An error's message, with the options in place of the readers' keywords."""
     text = str(error)
     if isinstance(error, OSError) and error.filename is not None:
         text = f"{error.filename}: {error.strerror}"
-    return text.replace("allow_commands=True", "--allow-commands")
+    return text.replace("allow_commands=True", "--allow-commands").replace(": folders=", ": --folders ")

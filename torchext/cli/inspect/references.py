@@ -13,13 +13,15 @@ from torch import Tensor
 from torchext import io
 from torchext.cli.inspect.files import Finder, Found
 from torchext.cli.inspect.kinds import Kind
+from torchext.cli.inspect.options import HtkOptions
 from torchext.io import FormatError, TransitionModel
-from torchext.io._htk_text import origins, rows, stem
+from torchext.io._htk_text import Keys, origins, rows, stem
 from torchext.io._lines import shown, where
 from torchext.io._mlf import _utterances
 from torchext.io._sources import Path
 from torchext.io._streams import Readable
-from torchext.structures import HmmSet
+from torchext.io._topology import misfit
+from torchext.structures import Alignment, Graph, HmmSet, Lattice
 
 Model = TransitionModel | HmmSet | None
 
@@ -52,14 +54,16 @@ def read_model(
     return io.read_cntk_hmms(files[Kind.TYING][0], files[Kind.TRANSPROB][0], state_list)
 
 
-def _mlf_without_models(found: Found, frame_shift: float) -> Iterator[tuple[str, int | None]]:
-    key, frames, skipping, line = None, None, False, 1
+def _mlf_without_models(found: Found, htk: HtkOptions) -> Iterator[tuple[str, int | None]]:
+    keys, key, frames, skipping, line = Keys(htk.folders), None, None, False, 1
     for line, words in rows(origins(found.source, False)[0]):
         if key is None:
             if len(words) != 1 or words == ["."]:
                 problem = f'expected a pattern such as "*/utt.rec", got {shown(" ".join(words))}'
                 raise FormatError(f"{where(found.name, line)}: {problem}")
-            key = None if words == ["#!MLF!#"] else stem(words[0])
+            if words != ["#!MLF!#"]:
+                key = keys.make(words[0], stem(words[0]))
+                keys.claim(key, words[0], where(found.name, line))
         elif words == ["."]:
             yield key, frames
             key, frames, skipping = None, None, False
@@ -68,7 +72,7 @@ def _mlf_without_models(found: Found, frame_shift: float) -> Iterator[tuple[str,
         elif (
             not skipping and len(words) > 2 and all(time.isdecimal() and len(time) < 19 for time in words[:2])
         ):
-            start, end = (int(int(time) / (frame_shift * _TICKS_PER_SECOND) + 0.5) for time in words[:2])
+            start, end = (int(int(time) / (htk.frame_shift * _TICKS_PER_SECOND) + 0.5) for time in words[:2])
             if start != (frames or 0) or end < start:
                 problem = f"the label spans frames {start} to {end}, and those before it cover {frames or 0}"
                 raise FormatError(f"{where(found.name, line, key)}: {problem}")
@@ -77,21 +81,22 @@ def _mlf_without_models(found: Found, frame_shift: float) -> Iterator[tuple[str,
         raise FormatError(f"{where(found.name, line, key)}: the labels lack their closing dot: it is cut off")
 
 
-def mlf_lengths(found: Found, model: Model, frame_shift: float) -> Iterator[tuple[str, int | None]]:
+def mlf_lengths(found: Found, model: Model, htk: HtkOptions) -> Iterator[tuple[str, int | None]]:
     """Each key's frames, or None for labels without times. With HMMs, the labels are checked too."""
     if not isinstance(model, HmmSet):
-        return _mlf_without_models(found, frame_shift)
-    return ((item.key, item.frames) for item in _utterances(found.source, model, frame_shift, False))
+        return _mlf_without_models(found, htk)
+    return (
+        (item.key, item.frames)
+        for item in _utterances(found.source, model, htk.frame_shift, False, htk.folders)
+    )
 
 
-def unknown_id(labels: Tensor, model: TransitionModel) -> str | None:
-    """Says which of the transition-ids the model lacks."""
-    ids = labels.numpy()
-    for extreme in (int(ids.max()), int(ids.min())) if len(ids) else ():
-        if not 1 <= extreme <= model.num_transition_ids:
-            hint = "" if extreme else ": are these pdf ids?"
-            return f"has transition-id {extreme}, and the model has 1 to {model.num_transition_ids}{hint}"
-    return None
+def why_not(model: TransitionModel, item: Lattice | Graph | Alignment) -> str | None:
+    """Why the labels are not the model's transition-ids."""
+    problem = misfit(model, item)
+    if problem and isinstance(item, Alignment) and int(item.pdfs.max()) < model.num_pdfs:
+        return f"{problem}. Are these pdf ids?"
+    return problem
 
 
 @dataclass(slots=True)
@@ -109,10 +114,10 @@ class References(ExitStack):
         self.entries: dict[str, Reference] = {}
         self._store = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
 
-    def load(self, found: Found, model: Model, frame_shift: float, allow_commands: bool) -> Iterator[str]:
+    def load(self, found: Found, model: Model, htk: HtkOptions, allow_commands: bool) -> Iterator[str]:
         """Adds a file's alignments, and yields each way in which they do not fit the model."""
         if found.kind is Kind.MLF:
-            for key, frames in mlf_lengths(found, model, frame_shift):
+            for key, frames in mlf_lengths(found, model, htk):
                 if frames is None:
                     raise FormatError(f"{found.name}, key {key!r}: the labels have no times")
                 self.entries[key] = Reference(frames)
@@ -125,11 +130,11 @@ class References(ExitStack):
             self.entries[key] = reference = Reference(len(item))
             if not isinstance(model, TransitionModel):
                 continue
-            if problem := unknown_id(item.pdfs, model):
-                yield f"{found.name}: {key} {problem}"
+            if problem := why_not(model, item):
+                yield f"{found.name}: {key}: {problem}"
             else:
                 reference.offset = self._store.tell()
-                self._store.write(model._tables[0].numpy()[item.pdfs.numpy()].tobytes())
+                self._store.write(model.pdfs[item.pdfs].int().numpy().tobytes())
 
     def pdfs(self, reference: Reference) -> Tensor | None:
         if reference.offset is None:

@@ -13,7 +13,8 @@ from torchext import io
 from torchext._text import counted
 from torchext.cli.inspect.files import Found
 from torchext.cli.inspect.kinds import Kind
-from torchext.cli.inspect.references import Model, References, mlf_lengths, unknown_id
+from torchext.cli.inspect.options import HtkOptions
+from torchext.cli.inspect.references import Model, References, mlf_lengths, why_not
 from torchext.cli.inspect.report import Problems, Summary, Tally
 from torchext.io import TransitionModel
 from torchext.lattice import mmi_loss
@@ -26,7 +27,7 @@ MISFIT = "does not fit the model"
 class Settings:
     model: Model
     references: References | None
-    frame_shift: float
+    htk: HtkOptions
     frame_subsampling_factor: int
     allow_commands: bool
 
@@ -34,7 +35,7 @@ class Settings:
 def _frames_with_reference(item: Lattice, model: TransitionModel, reference: Tensor) -> int:
     """The frames at which some complete path has the reference's pdf: those that MMI would not drop."""
     assert item._arrays.labels is not None
-    pdfs = torch.from_numpy(model._tables[0].numpy()[item._arrays.labels.numpy()])
+    pdfs = model.pdfs[item._arrays.labels].int()
     batch = LatticeBatch.from_lattices([Lattice(item._arrays._replace(pdfs=pdfs))])
     scores = torch.zeros((), dtype=torch.float64).expand(1, len(reference), model.num_pdfs)
     options: dict[str, Any] = {"drop_frames": True, "drop_threshold": 1e-300, "graph_scale": 0.0}
@@ -65,8 +66,8 @@ class Survey:
             Kind.MATRICES: (lambda: io.read_matrices(source, **options), self._matrix),
             Kind.GRAPHS: (lambda: io.read_graphs(source, **options), self._graph),
             Kind.FST: (lambda: iter([(found.name, io.read_graph(source))]), self._graph),
-            Kind.SLF: (lambda: io.read_slf(source, frame_shift=settings.frame_shift), self._word_lattice),
-            Kind.MLF: (lambda: mlf_lengths(found, settings.model, settings.frame_shift), self._labels),
+            Kind.SLF: (lambda: io.read_slf(source, **settings.htk._asdict()), self._word_lattice),
+            Kind.MLF: (lambda: mlf_lengths(found, settings.model, settings.htk), self._labels),
         }
         entries, visit = readers[self._kind]
         for key, item in entries():
@@ -105,13 +106,13 @@ class Survey:
         self._misfits += 1
         self._problems.add(MISFIT, message)
 
-    def _fits_model(self, key: str, labels: Tensor) -> bool:
+    def _fits_model(self, key: str, item: Lattice | Graph | Alignment, labels: Tensor) -> bool:
         self._range("labels", labels.numpy())
         model = self._settings.model
         if not isinstance(model, TransitionModel):
             return False
-        if problem := unknown_id(labels, model):
-            self._misfit(f"{key} {problem}")
+        if problem := why_not(model, item):
+            self._misfit(f"{key}: {problem}")
         return problem is None
 
     def _fits_reference(self, key: str, frames: int | None, factor: int = 1) -> bool:
@@ -150,7 +151,7 @@ class Survey:
         self._count_lattice(key, item, len(labels), empty)
         if stripped:
             self._summary.tallies["without frames"].add(key)
-        fits = self._fits_model(key, labels)
+        fits = self._fits_model(key, item, labels)
         self._range("word ids", words[words != 0])
         model, references = self._settings.model, self._settings.references
         if not empty and self._fits_reference(key, item.num_frames) and fits and item.num_frames:
@@ -176,7 +177,7 @@ class Survey:
 
     def _alignment(self, key: str, item: Alignment) -> None:
         self._labels(key, len(item))
-        self._fits_model(key, item.pdfs)
+        self._fits_model(key, item, item.pdfs)
 
     def _labels(self, key: str, frames: int | None) -> None:
         if frames is None:
@@ -212,7 +213,7 @@ class Survey:
             self._summary.entry(key, states=item.num_states, arcs=item.num_arcs)
             if not len(arrays.final_states):
                 self._summary.tallies["without a final state"].add(key)
-        self._fits_model(key, arrays.pdfs + 1)
+        self._fits_model(key, item, arrays.pdfs + 1)
         for words in (arrays.words, arrays.final_words):
             self._range("word ids", words.numpy())
         self._fits_reference(key, None)
