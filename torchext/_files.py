@@ -86,13 +86,15 @@ def temporary(folder: Path, target: str = "", mode: int = 0o600) -> Iterator[Pat
     folder.stat()  # filelock would make a missing one
     guard = folder / f".torchext-{_tag(socket.gethostname())}{_tag(target)}{secrets.token_hex(8)}.lock"
     partial = guard.with_suffix(".partial")
+    process = os.getpid()
     with lock(guard):
         try:
             partial.touch(mode, exist_ok=False)
             yield partial
         finally:
-            _remove(partial)
-            _remove(guard)
+            if os.getpid() == process:  # and not a fork of it
+                _remove(partial)
+                _remove(guard)
 
 
 @contextmanager

@@ -87,15 +87,15 @@ def test_resuming_an_epoch():
     batches = list(sampler)
     for start in range(len(batches) + 1):
         sampler.set_epoch(3, start)
+        iter(sampler)  # as a DataLoader with workers does
         assert list(sampler) == batches[start:] and len(sampler) == len(batches)
+        assert list(sampler) == batches
     sampler.set_epoch(3)
     assert list(sampler) == batches
 
 
 def test_the_shuffle_never_changes():
-    """A checkpoint holds only a step, so it relies on this. Older pickles lack the three names."""
+    """A checkpoint holds only a step, so it relies on this."""
     sampler = BucketSampler([5, 5, 5, 5, 5, 5, 9, 20], 15, seed=1)
     sampler.set_epoch(2)
-    for name in ("_rank", "_world_size", "_start"):
-        delattr(sampler, name)
     assert list(sampler) == [[6], [3, 4, 2], [7], [5, 0, 1]]

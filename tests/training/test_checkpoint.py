@@ -152,10 +152,10 @@ def test_a_full_disk_or_a_kill_while_writing_leaves_the_old_checkpoint(path, tmp
     assert values(on_ranks(0, save_until_the_file_is_too_large, path, False)) == [errno.EFBIG]
     assert list(tmp_path.iterdir()) == [path]
     assert on_ranks(0, save_until_the_file_is_too_large, path, True)[0].status == -signal.SIGKILL
-    assert [file.stat().st_size for file in tmp_path.iterdir() if file != path] == [100_000]
+    assert [file.stat().st_size for file in tmp_path.glob("*.partial")] == [100_000]
     check(load_checkpoint(path))
-    save_checkpoint(path, STATE)
-    assert list(tmp_path.iterdir()) == [path]
+    save_checkpoint(tmp_path / "next.pt", STATE)
+    assert sorted(tmp_path.iterdir()) == [path, tmp_path / "next.pt"]
 
 
 def test_writers_and_readers_at_once(path):

@@ -95,6 +95,21 @@ def test_corner_cases(device):
         assert own == 5 + rank
 
 
+def sampling(early):
+    for make in (
+        lambda: BucketSampler([5] * 4, 10),
+        lambda: BucketSampler([5] * 4, 10, world_size=2),
+        early.__iter__,
+    ):
+        with pytest.raises(ValueError, match=r"rank=dist.get_rank\(\).*Accelerate.*rank=0, world_size=1"):
+            list(make())
+    return list(BucketSampler([5] * 4, 10, shuffle=False, rank=0, world_size=1))
+
+
+def test_a_sampler_in_a_process_group_needs_its_rank():
+    assert values(on_ranks(2, sampling, BucketSampler([5] * 4, 10))) == 2 * [[[0, 1], [2, 3]]]
+
+
 def test_without_ranks_and_with_bad_arguments():
     loss = torch.tensor(2.0)
     assert mean_over_ranks(loss, 5) is loss

@@ -4,27 +4,22 @@ Version 1 is a `torch.save` file of {"format": "torchext checkpoint", "version":
 "state": ...}.
 """
 
-import fcntl
-import glob
 import os
 import pickle
-import secrets
-import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
+from torchext._files import replacing
 from torchext.structures import FormatError
 
 _FORMAT = "torchext checkpoint"
 _VERSION = 1
 _ZIP_MAGIC = b"PK\x03\x04"
-_DOS_FOLDER = 0x10
-_TOKEN_DIGITS = 16
 
 
 def save_checkpoint(
@@ -32,9 +27,10 @@ def save_checkpoint(
 ) -> None:
     """Replaces the file at `path` in one step: a kill or a failure leaves the old checkpoint or the new.
 
-    Call it on one rank. Missing folders are made.
+    Call it on one rank.
 
     Args:
+        path: the file. Missing folders are made.
         state: whatever loads under `weights_only=True`: tensors, numbers, strings, lists and dicts of them.
         settings: what a run must share with this one to resume it, as numbers, strings, None and lists.
     """
@@ -46,7 +42,8 @@ def save_checkpoint(
     if final.exists() and not final.is_file():
         raise ValueError(f"path: expected a file, got {'a folder' if final.is_dir() else 'a device'}: {path}")
     try:
-        with _replacing(final) as file:
+        final.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(final) as file:
             _write(content, file)
     except OSError as error:
         raise OSError(error.errno, f"cannot write the checkpoint {path}: {error.strerror}") from None
@@ -59,6 +56,10 @@ def load_checkpoint(
 
     Raises `FileNotFoundError` if there is no file, `FormatError` if it is damaged, not a checkpoint, or of a
     newer format, and `ValueError` if `settings` are given and differ from the saved ones.
+
+    Args:
+        path: a file that `save_checkpoint` wrote.
+        settings: this run's, as for `save_checkpoint`. None accepts any.
     """
     expected = _plain_settings(settings)
     with open(os.path.expanduser(path), "rb") as file:
@@ -106,42 +107,6 @@ def _differences(saved: dict[str, Any], given: dict[str, Any]) -> Iterator[str]:
             yield f"{name} was {was} and is now {now}"
 
 
-@contextmanager
-def _replacing(final: Path) -> Iterator[BinaryIO]:
-    """A new file beside `final`, which takes that name once all of it is on the disk."""
-    final.parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned(final)
-    partial = final.with_name(f".{final.name}.{secrets.token_hex(_TOKEN_DIGITS // 2)}.partial")
-    try:
-        with partial.open("x+b") as file:
-            with suppress(OSError):
-                fcntl.flock(file, fcntl.LOCK_EX)
-            yield file
-            os.fsync(file.fileno())
-            with suppress(OSError):
-                shutil.copymode(final, partial)
-            partial.replace(final)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-    # The new name outlasts a power cut once the folder is on the disk. Not every file system can do that.
-    with suppress(OSError):
-        folder = os.open(final.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
-
-
-def _remove_abandoned(final: Path) -> None:
-    """Removes what killed writers left. A live one locks its file before it writes."""
-    for partial in final.parent.glob(f".{glob.escape(final.name)}.{'[0-9a-f]' * _TOKEN_DIGITS}.partial"):
-        with suppress(OSError), partial.open("r+b") as file:
-            if partial.stat().st_size:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                partial.unlink()
-
-
 def _write(content: dict[str, Any], file: BinaryIO) -> None:
     checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
@@ -158,14 +123,13 @@ def _write(content: dict[str, Any], file: BinaryIO) -> None:
         torch.load(file.name, "cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
         raise TypeError(
-            f"state: expected what loads under weights_only=True, got {_unsafe_names(file)}"
+            f"state: expected what loads under weights_only=True, got {_unsafe_names(file.name)}"
         ) from None
 
 
-def _unsafe_names(file: BinaryIO) -> str:
-    file.seek(0)
+def _unsafe_names(path: str) -> str:
     with suppress(Exception):
-        if names := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+        if names := torch.serialization.get_unsafe_globals_in_checkpoint(path):
             return ", ".join(sorted(names))
     return "other objects"
 
@@ -178,8 +142,8 @@ def _read(file: BinaryIO, name: str) -> Any:
     try:
         with zipfile.ZipFile(file) as archive:
             entries = archive.infolist()
-            # PyTorch compresses nothing, and would leave a tensor unread if its entry claimed to be a folder.
-            plain = not any(entry.compress_type or entry.external_attr & _DOS_FOLDER for entry in entries)
+            # PyTorch sets neither, and no checksum covers them.
+            plain = not any(entry.compress_type or entry.external_attr for entry in entries)
             failed = archive.testzip() if plain else None
     except Exception as error:
         raise FormatError(f"{name} is damaged or cut off ({error})") from None
@@ -193,7 +157,7 @@ def _read(file: BinaryIO, name: str) -> Any:
     except pickle.UnpicklingError:
         raise FormatError(
             f"{name} is not a torchext checkpoint that loads under weights_only=True: it holds "
-            f"{_unsafe_names(file)}"
+            f"{_unsafe_names(file.name)}"
         ) from None
     except MemoryError:
         raise
