@@ -1,9 +1,9 @@
 """How many DataLoader workers keep the GPU busy, and what a corpus costs in disk, memory and indexing."""
 
+import gzip
 import itertools
 import os
 import tempfile
-import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,15 +17,16 @@ from benchmarks import _lattice_workloads as workloads
 from benchmarks._lattice_workloads import PDFS, Workload
 from benchmarks.harness import Bench, check, processor_time
 from torchext import Alignment, Lattice, LatticeBatch, io
-from torchext.data import Batch, BucketSampler, LatticeDataset, _listings, collate
+from torchext.data import Batch, BucketSampler, LatticeDataset, collate, prefetch
 from torchext.demo._network import Network
 from torchext.lattice import smbr_loss
 
 FEATURES = 40
-WORKERS = (1, 4, 6, 8, 12, 15)
+WORKERS = (1, 2, 3, 4, 6, 8, 12, 15)
 # More workers are not tried once the GPU is busy for this share of the time.
 BUSY = 0.95
-ROUNDS = 4
+# So many batches are timed, rounded up to whole rounds of the workers.
+TIMED_BATCHES = 36
 INDEXED_UTTERANCES = 10_000
 
 Step = Callable[[Batch], object]
@@ -52,20 +53,47 @@ def open_corpus(sources: list[Path], cache: Path) -> LatticeDataset:
     return LatticeDataset(features, lattices, alignments, None, cache_dir=cache)
 
 
+def cache_bytes(cache: Path) -> int:
+    return sum(path.stat().st_size for path in cache.iterdir())
+
+
+def measure_runs(bench: Bench, an4: Path, folder: Path) -> None:
+    """One thread builds a dataset, and reads and collates all of it: with an empty cache, and again."""
+
+    def run(cache: Path) -> None:
+        features, lattices, alignments = (
+            an4 / "train" / name for name in ("feats.ark", "lat.*.gz", "ali.*.gz")
+        )
+        dataset = LatticeDataset(features, lattices, alignments, an4 / "final.mdl", cache_dir=cache)
+        loader = DataLoader(dataset, batch_sampler=BucketSampler(dataset.lengths, 20_000), collate_fn=collate)
+        assert sum(map(len, loader)) == len(dataset)
+
+    caches = (folder / f"an4-{number}" for number in itertools.count())
+    first = processor_time(lambda: run(next(caches)), 3)
+    later = processor_time(lambda: run(folder / "an4-0"), 3)
+    bench.record(
+        "AN4 train, building, reading and collating",
+        first_run_us=first,
+        later_run_us=later,
+        speedup=first / later,
+    )
+
+
 def measure_files(bench: Bench, name: str, sources: list[Path], folder: Path) -> LatticeDataset:
     """One thread's work for the workload as one batch, and its bytes."""
     caches = (folder / f"cache{number}" for number in itertools.count())
     first = processor_time(lambda: open_corpus(sources, next(caches)), 2)
     dataset = open_corpus(sources, folder / "cache0")
-    items = dataset.__getitems__(range(len(dataset)))
+    everything = range(len(dataset))
     bench.record(
         f"{name}, one thread",
         frames=sum(dataset.lengths),
         gzipped_mb=sources[1].stat().st_size / 1e6,
-        unpacked_mb=sum(path.stat().st_size for path in folder.glob("cache0/*/*")) / 1e6,
-        unpack_and_index_us=first,
-        read_us=processor_time(lambda: dataset.__getitems__(range(len(dataset))), 3),
-        collate_us=processor_time(lambda: collate(items), 3),
+        unzipped_mb=len(gzip.decompress(sources[1].read_bytes())) / 1e6,
+        cache_mb=cache_bytes(folder / "cache0") / 1e6,
+        filling_the_cache_us=first,
+        read_us=processor_time(lambda: dataset.__getitems__(everything)),
+        read_and_collate_us=processor_time(lambda: collate(dataset.__getitems__(everything))),
     )
     return dataset
 
@@ -76,14 +104,12 @@ def measure_index(bench: Bench, folder: Path) -> None:
     sources = write_corpus(
         folder, Workload([Lattice.from_paths([[0] * 64])], [Alignment([0] * 64)]).times(count)
     )
-    # Large enough, and old enough, for their indexes to be kept.
     sources[1] = folder / "lat"
     io.write_lattices(sources[1], io.read_lattices(folder / "lat.gz"))
-    time.sleep(_listings._SETTLED_SECONDS)
     first = processor_time(lambda: open_corpus(sources, folder / "cache"), 1)
-    assert len(list(folder.glob("cache/*.index"))) == len(sources)
+    disk = cache_bytes(folder / "cache")
     again = processor_time(lambda: open_corpus(sources, folder / "cache"), 2)
-    listed = processor_time(lambda: open_corpus([folder / "feats.scp", *sources[1:]], folder / "cache"), 1)
+    listed = processor_time(lambda: open_corpus([folder / "feats.scp", *sources[1:]], folder / "cache"), 2)
     tracemalloc.start()
     dataset = open_corpus(sources, folder / "cache")
     sampler = BucketSampler(dataset.lengths, 20_000)
@@ -97,7 +123,7 @@ def measure_index(bench: Bench, folder: Path) -> None:
         again_with_scp_us=listed / count,
         held_bytes=held / count,
         peak_bytes=peak / count,
-        disk_bytes=sum(path.stat().st_size for path in folder.glob("cache/*.index")) / count,
+        disk_bytes=disk / count,
     )
 
 
@@ -118,7 +144,7 @@ def training_step(network: nn.Module, device: torch.device) -> Step:
     optimizer = torch.optim.Adam(network.to(device).parameters(), 1e-5, fused=True)
 
     def step(batch: Batch) -> None:
-        assert batch.targets is not None
+        assert batch.targets is not None and isinstance(batch.lattices, LatticeBatch)
         with torch.autocast(device.type, torch.bfloat16):
             logits = network(batch.features, batch.lengths)
         smbr_loss(logits, batch.lattices, batch.targets, acoustic_scale=0.1).backward()
@@ -145,14 +171,14 @@ def batches_of(
         pin_memory=device.type == "cuda",
         multiprocessing_context="fork",
     )
-    return (batch.to(device, non_blocking=True) for batch in loader)
+    return prefetch(loader, device)
 
 
 def seconds_a_batch(bench: Bench, batches: Iterator[Batch], workers: int, step: Step) -> float:
     """In the steady state. Workers deliver in rounds, so it times whole rounds."""
     for _ in range(workers):
         step(next(batches))
-    return bench._run(lambda: step(next(batches)), ROUNDS * workers)
+    return bench._run(lambda: step(next(batches)), -(-TIMED_BATCHES // workers) * workers)
 
 
 def drain(batches: Iterator[Batch], workers: int) -> None:
@@ -163,6 +189,7 @@ def drain(batches: Iterator[Batch], workers: int) -> None:
 
 def check_batch(batch: Batch, work: Workload) -> None:
     expected = LatticeBatch.from_lattices(work.items).tensors()
+    assert batch.lattices is not None
     pairs = [*zip(batch.lattices.tensors(), expected, strict=True)]
     assert batch.targets is not None
     for actual, wanted in [*pairs, (batch.targets.pdfs, Alignment.stack(work.alignments).pdfs)]:
@@ -183,13 +210,13 @@ def measure_workers(bench: Bench, name: str, dataset: LatticeDataset, work: Work
 
     for workers in (count for count in WORKERS if count <= (os.cpu_count() or 1)):
         row = f"{name}, workers: {workers}"
-        if not bench.wants(row):
+        if not bench.wants(row) or (workers > 3 and not steps):
             continue
         batches = batches_of(dataset, workers, bench.device)
         check_batch(next(batches), work)
         drain(batches, workers)
         seconds = seconds_a_batch(bench, batches, workers, lambda batch: None)
-        figures = {"batches_per_s": 1 / seconds}
+        figures = {"batches_per_s": 1 / seconds, "a_workers_batch_us": 1e6 * seconds * workers}
         for kind, (step, alone) in list(steps.items()):
             # Far from keeping up, the share follows from the rate.
             if alone / seconds > 0.5 or workers == WORKERS[-1]:
@@ -198,7 +225,7 @@ def measure_workers(bench: Bench, name: str, dataset: LatticeDataset, work: Work
                     del steps[kind]
                     drain(batches, workers)
         del batches
-        if workers == WORKERS[-1]:
+        if workers in (1, 3):
             batches = batches_of(
                 dataset, workers, bench.device, lambda items: PlainBatch(**vars(collate(items)))
             )
@@ -223,6 +250,8 @@ def run(bench: Bench) -> None:
         if lattices is None:  # a file's final weights come back as edges
             work = work._replace(items=[item for _, item in io.read_lattices(sources[1])])
         dataset = measure_files(bench, name, sources, Path(folder))
+        if bench.data is not None and bench.wants("AN4"):
+            measure_runs(bench, bench.data / "an4", Path(other))
         if bench.wants("index"):
             measure_index(bench, Path(other))
         measure_workers(bench, name, dataset, work)

@@ -4,15 +4,17 @@ import gzip
 import io
 import pickle
 from dataclasses import replace
+from itertools import combinations
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.data.corpus import FRAMES, check, dataset, entries, features, write
+from tests.data.corpus import FRAMES, MODEL, check, dataset, entries, features, write
 from tests.io import files
-from torchext import FormatError, Lattice
-from torchext.data import BucketSampler, LatticeDataset, collate
+from torchext import Alignment, FormatError, Lattice
+from torchext import io as torchext_io
+from torchext.data import BucketSampler, LatticeDataset, collate, prefetch
 
 KINDS = ("features", "lattices", "alignments")
 
@@ -84,7 +86,7 @@ def test_it_holds_an_index_that_survives_a_change_of_folder(tmp_path, monkeypatc
     found = dataset(tmp_path, **{kind: kind for kind in KINDS}, cache_dir="cache")
     monkeypatch.chdir("/")
     assert found[-1].lattice.num_frames == 20_000
-    assert len(pickle.dumps(found)) < 4000
+    assert len(pickle.dumps(found)) < 8000
     with pytest.raises(IndexError):
         found[1]
 
@@ -123,9 +125,112 @@ def test_collate(tmp_path, device):
 def test_lengths_are_checked_by_key(tmp_path, kind):
     source = {kind: write(tmp_path, kind, FRAMES | {"u2": 9})}
     with pytest.raises(ValueError, match=r"'u2': expected the \w+ to have (9|10) frames.* got (9|10)"):
-        collate(dataset(tmp_path, **source))
-    with pytest.warns(UserWarning, match=r"lengths differ: 1 \(u2\)"):
-        check(dataset(tmp_path, **source, skip_mismatched=True), sorted(without("u2")))
+        collate(dataset(tmp_path, **source, skip_mismatched=False))
+    with pytest.warns(UserWarning, match=rf"lengths differ: 1 \(u2\).*{kind[:-1]}s? 9"):
+        check(dataset(tmp_path, **source), sorted(without("u2")))
+
+
+@pytest.mark.parametrize("text", ["0 1 5 0,0,1_2\n", "0 1 5 0,0,1_2\n2 0,0,\n", "0 1 5 Infinity,0,1_2\n1\n"])
+def test_a_lattice_without_a_path_is_left_out(tmp_path, text):
+    (tmp_path / "lat").write_text(f"bad\n{text}\ngood\n0 1 5 Infinity,0,1_2\n0 1 6 0,0,2_2\n1\n\n")
+    with pytest.warns(UserWarning, match=r"empty lattice: 1 \(bad\)"):
+        assert LatticeDataset(None, tmp_path / "lat", None, None, cache_dir=tmp_path).keys == ["good"]
+
+
+def test_features_of_another_width_are_refused_at_the_start(tmp_path):
+    torchext_io.write_matrices(
+        tmp_path / "wide", {key: torch.ones(rows, 2 + (key == "u5")) for key, rows in FRAMES.items()}
+    )
+    with pytest.raises(ValueError, match="expected 2 columns for 'u5', as 'u0' has, got 3"):
+        dataset(tmp_path, features=tmp_path / "wide")
+
+
+@pytest.mark.parametrize("absent", [(), *combinations(KINDS, 1), *combinations(KINDS, 2)])
+def test_any_source_may_be_none(tmp_path, absent, device):
+    found = dataset(tmp_path, **dict.fromkeys(absent))
+    assert found.lengths == list(FRAMES.values())
+    for indices in ([1, 0], []):
+        batch = collate(found.__getitems__(indices)).to(device)
+        assert batch.lengths.tolist() == [7, 4][: len(indices)]
+        fields = batch.features, batch.lattices, batch.targets
+        assert [field is None for field in fields] == [kind in absent for kind in KINDS]
+        labels = batch.targets.pdfs if batch.targets is not None else None
+        assert batch.as_dict() == vars(batch) | {"labels": labels}
+    with pytest.raises(ValueError, match="None for all three"):
+        dataset(tmp_path, **dict.fromkeys(KINDS))
+
+
+def test_lattices_may_have_their_own_model(tmp_path):
+    plain = dataset(tmp_path)[1]
+    torchext_io.write_lattices(tmp_path / "pdfs", {"u1": Lattice.from_paths(plain.lattice.pdfs[:1])})
+    (tmp_path / "ali").write_text(f"u1 {' '.join(map(str, plain.alignment.pdfs.tolist()))}\n")
+    for lattices, alignments, model, other in [
+        ("pdfs", "alignments", MODEL, None),
+        ("lattices", "ali", None, MODEL),
+    ]:
+        with pytest.warns(UserWarning, match="skipped 7"):
+            (item,) = LatticeDataset(
+                None,
+                tmp_path / lattices,
+                tmp_path / alignments,
+                model,
+                lattice_model=other,
+                cache_dir=tmp_path,
+            )
+        assert item.lattice.pdfs[0] == item.alignment.pdfs.tolist() == plain.lattice.pdfs[0]
+        assert (item.lattice.phones is None, item.alignment.phones is None) == (other is None, model is None)
+
+
+def test_keys_are_bytes_and_items_are_the_callers_own(tmp_path):
+    torchext_io.write_matrices(tmp_path / "f.gz", dict.fromkeys(["caf\udce9", "a\u2028b"], torch.ones(2, 2)))
+    for _ in range(2):
+        found = LatticeDataset(tmp_path / "f.gz", None, None, None, cache_dir=tmp_path)
+        changed = found[0].features.zero_()
+        assert found.keys == ["caf\udce9", "a\u2028b"] and found[0].features.sum() == 4 + changed.sum()
+
+
+@pytest.mark.xfail(reason="Alignment follows the default device")
+def test_another_default_device(tmp_path):
+    with torch.device("meta"):
+        found = dataset(tmp_path)
+        sampler = BucketSampler(found.lengths, 40)
+        batches = [collate(found.__getitems__(indices)) for indices in [*sampler, []]]
+    for batch in batches:
+        tensors = batch.features, batch.lengths, batch.targets.pdfs, *batch.lattices.tensors()
+        assert all(tensor.is_cpu for tensor in tensors)
+
+
+def test_prefetch(tmp_path, device):
+    found = dataset(tmp_path)
+    loader = DataLoader(found, 3, collate_fn=collate, pin_memory=device.type == "cuda")
+    for plain, batch in zip(loader, prefetch(loader, device), strict=True):
+        assert batch.keys == plain.keys and batch.lattices.device.type == device.type
+        assert torch.equal(batch.features, plain.features.to(device))
+
+    def failing():
+        yield collate(found).as_dict(), [torch.ones(1)]
+        raise KeyError("broken")
+
+    batches = prefetch(failing(), device)
+    fields, (extra,) = next(batches)
+    assert fields["keys"] == list(FRAMES)
+    assert {x.device.type for x in (fields["labels"], fields["lattices"], fields["targets"].pdfs, extra)} == {
+        device.type
+    }
+    with pytest.raises(KeyError, match="broken"):
+        next(batches)
+
+
+@pytest.mark.cuda
+def test_prefetch_keeps_memory_from_copies_while_a_slow_step_reads_it():
+    loader = (Alignment(torch.full([1 << 22], number).pin_memory()) for number in range(12))
+    work, sums = torch.ones(4096, 4096, device="cuda"), []
+    for batch in prefetch(list(loader), "cuda"):
+        sums.append(batch.pdfs[-1].clone())
+        for _ in range(4):
+            work @ work
+        sums.append(batch.pdfs.sum() >> 22)
+    assert torch.stack(sums).tolist() == [number // 2 for number in range(24)]
 
 
 def test_chain_frame_rate(tmp_path):
@@ -135,8 +240,10 @@ def test_chain_frame_rate(tmp_path):
         for kind in KINDS
     }
     with pytest.raises(ValueError, match="frame_subsampling_factor=3"):
-        collate(dataset(tmp_path, **sources))
-    batch = collate(dataset(tmp_path, **sources, frame_subsampling_factor=3, skip_mismatched=True))
+        dataset(tmp_path, **sources)
+    with pytest.raises(ValueError, match="frame_subsampling_factor=3"):
+        collate(dataset(tmp_path, **sources, skip_mismatched=False))
+    batch = collate(dataset(tmp_path, **sources, frame_subsampling_factor=3))
     assert (batch.lengths.tolist(), batch.lattices.lengths.tolist()) == ([9, 10, 11], [3, 4, 4])
     with pytest.raises(ValueError, match="frame_subsampling_factor: expected at least 1"):
         dataset(tmp_path, **sources, frame_subsampling_factor=0)

@@ -1,133 +1,120 @@
-"""Where each key's object lies in a source."""
+"""Where each key's object lies in a source of Kaldi's."""
 
 import os
 import random
-from array import array
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import groupby
+from typing import Any
 
-from torchext.data._listings import Listing, ListingFile, worth_keeping
-from torchext.data._stores import InPlace, Spooled, Unpacked
-from torchext.io._parser import Extent, Parser
+import numpy as np
+import torch
+
+from torchext.data._cache import Cache
+from torchext.data._kinds import Kind, Size
+from torchext.data._part import UNREAD, Access, Lines, Part
 from torchext.io._sources import Table
 from torchext.io._streams import Command, File, Origin
-from torchext.io._tables import Location, Visitor, parsing, read_location, tolerating
+from torchext.io._tables import Location, parsing, read_location, tolerating
 
-T = TypeVar("T")
-
-#: Reads at least so much of an object, or of the given range of it, and gives its size.
-Measure = Callable[[Extent, Parser, str | None], int]
+# An scp is cut between files into parts of at least so many lines, for threads and ranks to share.
+_PART_LINES = 1000
 
 
-class Locations:
-    """A list of locations in flat arrays, which forked workers share without copying."""
+def _classify(origin: Origin) -> tuple[Origin, Access]:
+    if not (isinstance(origin, File) and os.path.isfile(origin.name)):
+        return origin, Access.ONCE
+    with origin.open() as stream:
+        return File(os.path.realpath(origin.name)), Access.SEQUENTIAL if stream.gzipped else Access.DIRECT
 
-    def __init__(self, locations: Iterable[Location]) -> None:
-        numbers: dict[Origin, int] = {}
-        self._files, self._offsets = array("i"), array("q")
-        self._parts: dict[int, str] = {}
-        for row, location in enumerate(locations):
-            self._files.append(numbers.setdefault(location.origin, len(numbers)))
-            self._offsets.append(location.offset)
-            if location.part is not None:
-                self._parts[row] = location.part
-        self._origins = list(numbers)
 
-    def read(self, row: int, key: str, read: Callable[[Parser, str | None], T]) -> T:
-        location = Location(self._origins[self._files[row]], self._offsets[row], self._parts.get(row))
-        with Visitor() as visitor:
-            return visitor.read(key, location, read)
+def _script_parts(table: Table, allow_commands: bool) -> Iterator[tuple[list[int], Lines, Access]]:
+    """Each part's line numbers, lines and access. A part reads each of its files from front to back."""
+    classify: Callable[[Any], tuple[Origin, Access]] = cache(_classify)
+    found: dict[Access, list[tuple[str, int, int, str, Location]]] = defaultdict(list)
+    number = 0
+    with tolerating(table.permissive), parsing(table.origin) as script:
+        while (key := script.next_key()) is not None:
+            number += 1
+            with tolerating(table.permissive):
+                origin, offset, part = read_location(script, table.origin, allow_commands)
+                origin, access = (origin, Access.COMMAND) if isinstance(origin, Command) else classify(origin)
+                if access == Access.SEQUENTIAL and offset == 0:
+                    access = Access.DIRECT
+                found[access].append((origin.name, offset, number, key, Location(origin, offset, part)))
+    for access, lines in found.items():
+        parts: list[list[Any]] = [[]]
+        for _, of_file in groupby(sorted(lines), lambda line: line[0]):
+            if len(parts[-1]) >= _PART_LINES:
+                parts.append([])
+            parts[-1] += of_file
+        for *_, numbers, keys, locations in (map(list, zip(*part, strict=True)) for part in parts):
+            yield numbers, Lines(keys, locations), access
+
+
+def _load(parts: list[Part]) -> None:
+    # Pipes are read in order, since one writer may feed them in turn.
+    for part in parts:
+        if not part.rereadable:
+            part.load()
+    # Ranks that start together take the files in different orders, and so share the work.
+    files = [part for part in parts if part.rereadable]
+    random.Random().shuffle(files)
+    threads = min(torch.get_num_threads(), len(files))
+    pool = ThreadPoolExecutor(max(threads, 1))
+    try:
+        list((pool.map if threads > 1 else map)(Part.load, files))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    for part in parts:
+        part.report()
 
 
 class Index:
-    """Each key's location and size, in the source's order. `purpose` names all that `measure` depends on."""
+    """A `Column` of archives and scps."""
 
-    def __init__(
-        self, tables: list[Table], measure: Measure, purpose: str, cache: Path, allow_commands: bool
-    ) -> None:
-        self.locations: dict[str, Location] = {}
-        self.sizes: dict[str, int] = {}
-        self._measure, self._cache = measure, cache
-        self._stores: dict[tuple[str, bool], Origin] = {}
-        # Ranks that start together go through the large archives in different orders, and so share the work.
-        large = list(filter(worth_keeping, tables))
-        random.Random().shuffle(large)
-        listings = {table.origin.name: self._listing(table, purpose) for table in large}
+    def __init__(self, tables: list[Table], kind: Kind, cache: Cache, allow_commands: bool) -> None:
+        self._parts: list[Part] = []
+        # For each table: its parts, with the line numbers of their rows if it is an scp.
+        members: list[list[tuple[int, list[int] | None]]] = []
         for table in tables:
-            if table.script:
-                self._add_script(table, allow_commands)
-            elif not ((listed := listings.pop(table.origin.name, None)) and self._add_listing(*listed)):
-                self._add_archive(table)
+            origin, access = _classify(table.origin)
+            script = origin.name if table.script and access != Access.ONCE else None
+            members.append([])
+            pieces: Any = _script_parts(table, allow_commands) if table.script else [(None, origin, access)]
+            for numbers, source, access in pieces:
+                members[-1].append((len(self._parts), numbers))
+                self._parts.append(Part(kind, cache, source, access, table.permissive, script))
+        _load(self._parts)
 
-    def _store(self, origin: Origin, permissive: bool, one_object: bool = False) -> Origin:
-        known = origin.name, one_object
-        if known in self._stores and isinstance(origin, File):
-            return self._stores[known]
-        store: Origin
-        if isinstance(origin, File) and os.path.isfile(origin.name):
-            with origin.open() as stream:
-                unpack = stream.gzipped and not one_object
-            store = Unpacked(origin.name, self._cache, permissive) if unpack else InPlace(origin.name)
-        else:
-            store = Spooled(origin, permissive)
-        self._stores[known] = store
-        return store
+        self.sizes: dict[str, Size] = {}
+        self._places: dict[str, tuple[int, int]] = {}
+        for of_table in members:
+            for _, key, size, place in sorted(row for member in of_table for row in self._rows(*member)):
+                if self._places.setdefault(key, place) != place:
+                    (name, offset), first = self._where(*place), self._where(*self._places[key])
+                    raise ValueError(
+                        f"{name}, key {key!r}, byte {offset}: the key occurs twice; its first object is in "
+                        f"{first[0]} at byte {first[1]}"
+                    )
+                self.sizes[key] = size
 
-    def _add(self, parser: Parser, key: str, location: Location, size: int) -> None:
-        if key in self.locations:
-            first = self.locations[key]
-            raise ValueError(
-                f"{parser.where()}: the key occurs twice; its first object is in {first.origin.name} at "
-                f"byte {first.offset}"
-            )
-        self.locations[key], self.sizes[key] = location, size
+    def _rows(self, number: int, lines: list[int] | None) -> Iterator[tuple[int, str, Size, tuple[int, int]]]:
+        part = self._parts[number]
+        sizes = map(Size, part.rows["frames"].tolist(), part.rows["width"].tolist())
+        for row, (key, size) in enumerate(zip(part.keys(), sizes, strict=True)):
+            if size.frames != UNREAD:
+                yield row if lines is None else lines[row], key, size, (number, row)
 
-    def _listing(self, table: Table, purpose: str) -> tuple[Origin, Listing]:
-        name = table.origin.name
-        file = ListingFile(name, purpose, self._cache)
-        if listing := file.read():
-            return Unpacked(name, self._cache, False, listing.digest) if listing.digest else InPlace(
-                name
-            ), listing
-        store = self._store(table.origin, False)
-        listing = Listing([], [], [], store.digest if isinstance(store, Unpacked) else None)
-        with parsing(store) as parser:
-            for key, offset, size in self._entries(parser):
-                listing.keys.append(key)
-                listing.offsets.append(offset)
-                listing.sizes.append(size)
-        file.write(listing)
-        return store, listing
+    def _where(self, number: int, row: int) -> tuple[str, int]:
+        return self._parts[number].name(row), int(self._parts[number].rows["offset"][row])
 
-    def _add_listing(self, store: Origin, listing: Listing) -> bool:
-        """False if a key occurs twice. Reading the archive then says where."""
-        keys = set(listing.keys)
-        if len(keys) < len(listing.keys) or not self.locations.keys().isdisjoint(keys):
-            return False
-        for key, offset, size in zip(listing.keys, listing.offsets, listing.sizes, strict=True):
-            self.locations[key], self.sizes[key] = Location(store, offset), size
-        return True
+    def select(self, keys: list[str]) -> None:
+        self._selected = np.array([self._places[key] for key in keys], np.int32)
+        self.sizes, self._places = {}, {}
 
-    def _entries(self, parser: Parser) -> Iterator[tuple[str, int, int]]:
-        while (key := parser.next_key()) is not None:
-            yield key, parser.position, self._measure(Extent.SIZES, parser, None)
-
-    def _add_archive(self, table: Table) -> None:
-        store = self._store(table.origin, table.permissive)
-        with parsing(store) as parser, tolerating(table.permissive):
-            for key, offset, size in self._entries(parser):
-                self._add(parser, key, Location(store, offset), size)
-
-    def _add_script(self, table: Table, allow_commands: bool) -> None:
-        def measure(parser: Parser, part: str | None) -> int:
-            return self._measure(Extent.HEAD, parser, part)
-
-        with tolerating(table.permissive), parsing(table.origin) as script, Visitor() as visitor:
-            while (key := script.next_key()) is not None:
-                with tolerating(table.permissive):
-                    location = read_location(script, table.origin, allow_commands)
-                    if not isinstance(location.origin, Command):
-                        store = self._store(location.origin, table.permissive, location.offset == 0)
-                        location = location._replace(origin=store)
-                    self._add(script, key, location, visitor.read(key, location, measure))
+    def read(self, position: int, key: str) -> Any:
+        number, row = self._selected[position].tolist()
+        return self._parts[number].read(row, key)

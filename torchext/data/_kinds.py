@@ -1,0 +1,113 @@
+"""Features, lattices and alignments: how each is parsed, and turned into a record of bytes and back."""
+
+import hashlib
+import pickle
+from collections import defaultdict
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchext.data._entry import Bytes
+from torchext.io._model import TransitionModel
+from torchext.io._parser import Parser
+from torchext.io._readers import parse_alignment, parse_lattice, parse_matrix
+from torchext.structures import Alignment, Lattice
+from torchext.structures.lattice import LatticeArrays
+
+LAYOUT_VERSION = 0
+
+
+class Size(NamedTuple):
+    """An object's rows and columns. An object that is of no use has no frames."""
+
+    frames: int
+    width: int = 0
+
+
+class Kind(Protocol):
+    #: Names all that a record depends on, other than its source.
+    purpose: str
+    #: Whether a record is worth keeping even where the source can be read at any byte.
+    prepared: bool
+
+    def parse(self, parser: Parser, part: str | None) -> Any: ...
+
+    def encode(self, value: Any) -> tuple[Size, Bytes]: ...
+
+    def decode(self, size: Size, record: Bytes) -> Any: ...
+
+
+def _bytes(tensor: Tensor) -> Bytes:
+    return tensor.numpy().reshape(-1).view(np.uint8)
+
+
+class Matrices:
+    purpose, prepared = "features", False
+
+    def parse(self, parser: Parser, part: str | None) -> Tensor:
+        return parse_matrix(parser, part).float()
+
+    def encode(self, value: Tensor) -> tuple[Size, Bytes]:
+        return Size(*value.shape), _bytes(value)
+
+    def decode(self, size: Size, record: Bytes) -> Tensor:
+        # A copy, since users change features in place.
+        return torch.from_numpy(record.view(np.float32).reshape(size).copy())
+
+
+class _Labelled:
+    prepared = True
+
+    def __init__(self, model: TransitionModel | None) -> None:
+        self._model = model
+        tables = b"".join(table.numpy().tobytes() for table in (model._vectors.values() if model else ()))
+        self.purpose = f"{type(self).__name__} {LAYOUT_VERSION} {hashlib.sha256(tables).hexdigest()}"
+
+
+def encode_alignment(value: Alignment) -> tuple[Size, Bytes]:
+    rows = [row.numpy(force=True) for row in (value.pdfs, value.phones) if row is not None]
+    return Size(len(value), len(rows)), np.concatenate(rows).astype(np.int32).view(np.uint8)
+
+
+def decode_alignment(size: Size, record: Bytes) -> Alignment:
+    rows = record.view(np.int32).reshape(size.width, size.frames)
+    return Alignment(*(torch.from_numpy(row.astype(np.int64)) for row in rows))
+
+
+class Alignments(_Labelled):
+    encode, decode = staticmethod(encode_alignment), staticmethod(decode_alignment)
+
+    def parse(self, parser: Parser, part: str | None) -> Alignment:
+        return parse_alignment(self._model, parser, part)
+
+
+def has_finite_path(arrays: Any) -> bool:
+    """Whether a lattice that has a path also has one without a graph score of -inf."""
+    passable = arrays.graph_scores.numpy() > -np.inf
+    if passable.all():
+        return True
+    following = defaultdict(list)
+    for source, target in zip(
+        arrays.sources.numpy()[passable], arrays.targets.numpy()[passable], strict=True
+    ):
+        following[source].append(target)
+    reached = [0]
+    for state in reached:
+        reached.extend(following.pop(state, ()))
+    return arrays.num_states - 1 in reached
+
+
+class Lattices(_Labelled):
+    def parse(self, parser: Parser, part: str | None) -> Lattice:
+        return parse_lattice(self._model, parser, part)
+
+    def encode(self, value: Lattice) -> tuple[Size, Bytes]:
+        fields = [x.numpy() if isinstance(x, Tensor) else x for x in value._arrays]
+        record = np.frombuffer(pickle.dumps(fields), np.uint8)
+        return Size(value.num_frames if has_finite_path(value._arrays) else 0), record
+
+    def decode(self, size: Size, record: Bytes) -> Lattice:
+        fields = [torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in pickle.loads(record.data)]
+        return Lattice(LatticeArrays._make(fields))
