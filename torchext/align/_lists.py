@@ -5,7 +5,6 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from torchext.align._words import Vocabulary, in_order
@@ -68,7 +67,8 @@ class Listed:
         self.lengths = np.fromiter(map(len, items), np.int64, len(items))
         self._ends = self.lengths.cumsum()
         self._size = len(symbols)
-        self._symbols = np.concatenate([symbols, np.zeros(self.lengths.max(initial=0), symbols.dtype)])
+        self._longest = max(map(len, items), default=0)
+        self._symbols = np.concatenate([symbols, np.zeros(self._longest, symbols.dtype)])
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -90,17 +90,23 @@ class Listed:
 
     def classes(self) -> Places | None:
         """A number below 64 for each item, equal for like lengths. None if all can be padded together."""
-        if len(self) * int(self.lengths.max(initial=0)) <= 2 * self._size + _FREE_PADDING:
+        if len(self) * self._longest <= 2 * self._size + _FREE_PADDING:
             return None
         classes: Places = np.frexp(self.lengths // _SHORTEST_GROUP)[1].astype(np.int64)
         return classes
 
     def padded(self, places: Places | None) -> tuple[NDArray[Any], Places]:
         """`[B, L]` and the lengths of these items, or of all. The padding is whatever follows an item."""
-        chosen = slice(None) if places is None else places
-        lengths = self.lengths[chosen]
-        windows = sliding_window_view(self._symbols, int(lengths.max(initial=0)))
-        return windows[self._ends[chosen] - lengths], lengths
+        lengths, ends, width = self.lengths, self._ends, self._longest
+        if places is not None:
+            lengths, ends = lengths[places], ends[places]
+            width = int(lengths.max())
+        # A view with a row for each start. sliding_window_view would double the cost of a small call.
+        symbols = self._symbols
+        windows: NDArray[Any] = np.ndarray(
+            (self._size + 1, width), symbols.dtype, symbols, 0, (symbols.itemsize,) * 2
+        )
+        return windows[ends - lengths], lengths
 
 
 def groups(classes: Places | None) -> list[Places | None]:
