@@ -2,9 +2,9 @@
 #pragma once
 
 #include <array>
-#include <cstring>
 
 #include "align/matrix.h"
+#include "align/scoring.h"
 #include "core/binding.h"
 
 namespace torchext::align {
@@ -57,38 +57,9 @@ inline void raise_fault(const Call& call, const Names& names, std::array<int64_t
           fault->value);
   const int32_t side = (fault->kind - kBadLength) % 2;
   require(fault->kind >= kBadSymbol, names.lengths.at(side), ": expected lengths from 0 to ", widths.at(side),
-          ", got ", fault->value, " for item ", fault->item);
+          ", got ", fault->value, " for ", Item{fault->item});
   fail(names.symbols.at(side), ": the matrix has no symbol ", symbol_text(fault->value, characters),
-       ", found in item ", fault->item, " at position ", fault->position);
-}
-
-// Where kernels can read `words`: in a CUDA call, on the device.
-inline int32_t* upload(Call& call, const std::vector<int32_t>& words) {
-  const Array<int32_t> target = call.scratch<int32_t>(std::ssize(words));
-  for (int64_t first = 0; first < target.size; first += Upload::kWords) {
-    const int64_t count = smaller<int64_t>(target.size - first, Upload::kWords);
-    Upload step{.target = target.data + first};
-    std::memcpy(step.words, words.data() + first, count * sizeof(int32_t));
-    for_each(step, count, call.queue());
-  }
-  return target.data;
-}
-
-template <class Code>
-void encode(Call& call, Side& side, Array<const int32_t> letters, int64_t size) {
-  using Step = Encode<Code>;
-  const int64_t runs = divide_up(side.width(), Step::kRun);
-  const int64_t bytes = side.count() * runs * static_cast<int64_t>(sizeof(typename Step::Run));
-  auto* memory = static_cast<uint8_t*>(call.allocate<uint8_t>(bytes + side.count()));
-  backend::fill_bytes(memory + bytes, 0, side.count(), call.queue());
-  for_each(Step{side, letters, size, runs, reinterpret_cast<typename Step::Run*>(memory), memory + bytes,
-                call.fault_log()},
-           side.count() * runs, call.queue());
-  side.symbols.data = memory;
-  side.symbols.dtype = dtype_of<Code>();
-  side.symbols.strides[0] = runs * Step::kRun;
-  side.symbols.strides[1] = 1;
-  side.rejected = memory + bytes;
+       ", found in ", Item{fault->item}, " at position ", fault->position);
 }
 
 // Takes a matrix on the host or on the call's device, and replaces both sides' symbols by its indices.
@@ -131,14 +102,14 @@ inline void use_matrix(Call& call, const Tensor& matrix, const OptionalTensor& l
     const Indices indices{strided(*letters)};
     for (int64_t k = 0; k < indices.sizes[0]; ++k) words.push_back(static_cast<int32_t>(indices(k)));
   }
-  int32_t* uploaded = upload(call, words);
+  int32_t* uploaded = send_words(call, words);
   if (travels) view.data = uploaded;
   scoring.matrix = view;
 
   Array<const int32_t> table;
   if (letters) table = {uploaded + first_letter, static_cast<int32_t>(std::ssize(words) - first_letter)};
   for (Side* side : {&pairs.rows, &pairs.columns}) {
-    (size <= kByteValues ? encode<uint8_t> : encode<int32_t>)(call, *side, table, size);
+    encode(call, *side, table, size, pairs.faults);
   }
 }
 

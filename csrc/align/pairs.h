@@ -1,16 +1,4 @@
-// Pairs of sequences and their scoring, as every alignment kernel sees them.
-//
-// A pair's table has a row for each symbol of one sequence and a column for each symbol of the other. A
-// *strip* owns kRows consecutive rows, keeps their state in registers, and crosses the columns one by one:
-//
-//   Params                                   with count(), height(), width() and pair(index)
-//   int32_t begin(params, pair, first_row)   sets up the left edge; returns how many steps to take
-//   Carry top(params, column)                what enters a column from the table's upper edge
-//   Carry step(params, carry, column)        takes the carry of the strip above, gives that of the one below
-//   Partial partial(params), merge(x, y)     the strips' shares of the result; Partial{} changes nothing
-//   finish(params, pair, partial)            writes the result
-//
-// wavefront.cuh and relay.h schedule strips on the two devices.
+// Pairs of sequences, as every alignment kernel sees them.
 #pragma once
 
 #include "core/fault.h"
@@ -20,8 +8,6 @@ namespace torchext::align {
 
 constexpr int64_t kLongest = int64_t{1} << 28;
 constexpr int kByteValues = 256;
-// The result of a pair with a bad length or symbol.
-constexpr int64_t kInvalid = std::numeric_limits<int64_t>::min();
 
 // Faults of side b follow those of side a.
 enum FaultKind : int8_t { kBadLength = 1, kBadSymbol = 3, kHugeScores = 5 };
@@ -140,12 +126,6 @@ struct PairParams {
   TORCHEXT_HD Pair pair(int64_t index) const { return pairs.pair(index); }
 };
 
-struct StripDefaults {
-  static constexpr int kLag = 1;  // the columns by which a strip's carry trails the one it took, plus 1
-  // Above 1, the GPU has a second loop without branches, this many steps long, for when all lanes are busy.
-  static constexpr int kUnroll = 1;
-};
-
 // Reads a sequence one step before each symbol is needed, which hides the GPU's latency. Stored is the
 // element type, where it is known.
 template <class Symbol, class Stored = void>
@@ -195,51 +175,5 @@ class Reader {
   Symbol past_end_ = 0;
   Symbol next_ = 0;
 };
-
-struct ScoreRange {
-  int64_t lowest = 0;
-  int64_t highest = 0;
-};
-
-// Scores are maximised; `open` and `extend` are costs.
-struct Scoring {
-  int64_t match = 0;
-  int64_t mismatch = 0;
-  int64_t open = 0;
-  int64_t extend = 0;
-  bool local = false;
-  Indices matrix;  // by the row's symbol, then the column's
-  ScoreRange range;
-  bool range_known = true;  // false on the host while the matrix is only on the GPU
-
-  TORCHEXT_HD int64_t substitution(int64_t row, int64_t column) const {
-    if (matrix.given) return matrix(row, column);
-    return row == column ? match : mismatch;
-  }
-  // The score of the cell `length` steps along the upper or the left edge.
-  TORCHEXT_HD int64_t edge(int64_t length) const {
-    return local || length == 0 ? 0 : -open - ((length - 1) * extend);
-  }
-};
-
-// Cells hold score - floor, and never less than 0. No cell's best score is below the floor: in global
-// alignment, two gaps reach any cell.
-TORCHEXT_HD int64_t score_floor(const Scoring& scoring, int64_t height, int64_t width) {
-  return scoring.local ? 0 : (-2 * scoring.open) - ((height + width) * scoring.extend);
-}
-
-// The largest cell plus the furthest that an intermediate value falls below 0 (docs/align.md has the
-// proof). It is a double so that it cannot overflow, and is exact wherever it is below 2^53.
-TORCHEXT_HD double cell_span(const Scoring& scoring, int64_t height, int64_t width) {
-  const auto open = static_cast<double>(scoring.open);
-  const auto extend = static_cast<double>(scoring.extend);
-  const double depth = scoring.local ? 0 : (2 * open) + (static_cast<double>(height + width) * extend);
-  const double gain = larger(static_cast<double>(scoring.range.highest), 0.0);
-  const double loss = larger(-static_cast<double>(scoring.range.lowest), 0.0);
-  return depth + (gain * static_cast<double>(smaller(height, width) + 1)) + open + extend + loss;
-}
-
-// Wider spans are refused. The rest of 64 bits is room for the edges of the rows that fill a last strip.
-constexpr double kWidestSpan = 0x1p55;
 
 }  // namespace torchext::align

@@ -2,12 +2,21 @@
 #pragma once
 
 #include "attention/shared_states.h"
+#include "parallel/algorithms.h"
 #include "parallel/rows_binding.h"
 
 namespace torchext::attention {
 
 // For a B or an S that no argument tells: any index or length that is not negative will do.
 constexpr int64_t kUnbounded = std::numeric_limits<int64_t>::max();
+
+inline std::string size_text(int64_t size, const char* name) {
+  return size == kUnbounded ? name : std::to_string(size);
+}
+
+[[noreturn]] inline void refuse_index(int64_t hypothesis, int64_t entry, int64_t sentences) {
+  fail("index[", hypothesis, "]: expected a sentence in [0, ", size_text(sentences, "B"), "), got ", entry);
+}
 
 struct PositionArguments {
   const OptionalTensor& lengths;
@@ -51,12 +60,22 @@ struct PositionArguments {
     constexpr int64_t kMostHypotheses = int64_t{1} << 30;
     require(hypotheses <= kMostHypotheses, name, ": expected at most 2^30 rows, got ", hypotheses);
     Groups groups{check(call, name, hypotheses, states.sizes[0], states.sizes[1]), hypotheses};
-    if (index) {
-      const Array<int32_t> starts = call.scratch<int32_t>(states.sizes[0] + 2 + hypotheses);
-      int32_t* order = starts.data + states.sizes[0] + 2;
-      sort_hypotheses(groups.positions, static_cast<int32_t>(hypotheses), starts.data, order, call);
-      groups.starts = starts.data;
-      groups.order = order;
+    if (!index) return {groups, states};
+    const Indices& entries = groups.positions.index;
+    const int32_t sentences = Workspace::array_size(states.sizes[0]);
+    int32_t* memory = call.scratch<int32_t>(sentences + hypotheses).data;
+    group_by(call, entries, {memory, sentences}, {memory + sentences, static_cast<int32_t>(hypotheses)});
+    groups.ends = memory;
+    groups.members = memory + sentences;
+    if (groups.positions.faults.first != nullptr) {
+      const int32_t placed = sentences == 0 ? 0 : call.read(groups.ends + sentences - 1);
+      if (placed < hypotheses) {
+        const int32_t n = call.read(groups.members + placed);
+        refuse_index(n,
+                     entries.dtype == DType::kInt64 ? call.read(entries.at<int64_t>(n))
+                                                    : call.read(entries.at<int32_t>(n)),
+                     sentences);
+      }
     }
     return {groups, states};
   }
@@ -67,15 +86,11 @@ inline void raise_fault(const Call& call, const Positions& positions) {
   const std::optional<Fault> fault = call.fault();
   if (!fault) return;
   if (fault->kind == kBadStep) fail("step: expected a position of 0 or more, got ", fault->value);
-  const auto text = [](int64_t size, const char* name) {
-    return size == kUnbounded ? name : std::to_string(size);
-  };
   if (fault->kind == kBadLength) {
-    fail("lengths[", fault->item, "]: expected a length in [0, ", text(positions.width, "S"), "], got ",
+    fail("lengths[", fault->item, "]: expected a length in [0, ", size_text(positions.width, "S"), "], got ",
          fault->value);
   }
-  fail("index[", fault->item, "]: expected a sentence in [0, ", text(positions.sentences, "B"), "), got ",
-       fault->value);
+  refuse_index(fault->item, fault->value, positions.sentences);
 }
 
 }  // namespace torchext::attention

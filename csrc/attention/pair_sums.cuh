@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kBlockThreads, sizeof(T) == 8 ? 1 : kResidentW
   using Rows = StateRows<T, kPairRows>;
   constexpr int kChunk = StagedVectors<Real, Term>::kColumns;
   __shared__ StagedVectors<Real, Term> staged;
-  const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+  const auto lane = lane_index();
   const int own_row = lane % kPairRows;
   BlockPlace place;
   // Neighbouring runs of positions go to different blocks, which evens out the last round.

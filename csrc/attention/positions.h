@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/fault.h"
-#include "parallel/rows.h"
+#include "parallel/extent.h"
 
 namespace torchext::attention {
 

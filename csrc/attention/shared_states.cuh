@@ -40,7 +40,7 @@ class Members {
  public:
   TORCHEXT_DEVICE Members(const Groups& groups, int64_t first_rank, int64_t end_rank)
       : count_(static_cast<int>(smaller<int64_t>(end_rank - first_rank, kMembers))) {
-    const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+    const auto lane = lane_index();
     if (lane < count_) own_ = static_cast<int>(groups.member(first_rank + lane));
   }
 
@@ -64,7 +64,7 @@ inline int64_t parts_for_one_wave(int64_t tasks, int resident) {
 template <class Real>
 TORCHEXT_DEVICE void stage_row(const Reals& view, int64_t offset, int64_t stride, int size, int padded,
                                Real* to) {
-  const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+  const auto lane = lane_index();
   with_elements<Real>(view, [&]<class Stored>(const Stored* data) {
     const Stored* from = data + offset + (lane * stride);
     if constexpr (std::is_same_v<Stored, Real>) {
@@ -122,7 +122,7 @@ struct StateRows {
 
 // Bit r says whether position first + r, r < count, is valid. The whole warp must call it.
 TORCHEXT_DEVICE uint32_t valid_bits(const Extent& extent, int64_t first, int count) {
-  const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+  const auto lane = lane_index();
   return __ballot_sync(kAllLanes, lane < count && extent.holds(first + lane));
 }
 

@@ -1,7 +1,8 @@
 // What the operators on encoder states [B, S, D] have in common.
 #pragma once
 
-#include "attention/groups/groups.h"
+#include "attention/groups.h"
+#include "parallel/partial_sums.h"
 
 namespace torchext::attention {
 

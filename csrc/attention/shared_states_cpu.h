@@ -24,8 +24,8 @@ struct CpuTask {
 // Calls body(task) on all threads, for pieces of at most `most_members` by `step` that cover each group's
 // members by [0, extent). An empty group has one piece with no member for each range.
 template <class Body>
-void for_each_task(const SharedStates& op, int64_t most_members, int64_t extent, int64_t step,
-                   const Body& body) {
+void for_each_cpu_task(const SharedStates& op, int64_t most_members, int64_t extent, int64_t step,
+                       const Body& body) {
   const int64_t ranges = divide_up(extent, step);
   if (ranges == 0) return;
   std::vector<CpuTask> teams;
@@ -64,7 +64,7 @@ template <class Term>
 void pair_sums(const PairSums<Term>& op, Queue /*queue*/) {
   constexpr int64_t kPositions = 64;
   dispatch_wide(op.states.dtype, [&]<class Real>() {
-    for_each_task(op, kCpuMembers, op.length(), kPositions, [&](const CpuTask& task) {
+    for_each_cpu_task(op, kCpuMembers, op.length(), kPositions, [&](const CpuTask& task) {
       const Extent extent = op.extent(task.group);
       if (task.members == 0) return;
       const int64_t depth = op.depth();

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <array>
 
-#include "matrix/zeros.h"
 #include "parallel/rows_binding.h"
 
 namespace torchext::matrix {
@@ -85,10 +84,8 @@ inline Stack fresh(const Call& call, const Shape& shape, DType dtype) {
   return Stack(call.empty(shape, dtype));
 }
 
-// For a tensor that the call just allocated.
-inline Zeros zeros_for(const Tensor& tensor, int packets) {
-  return {static_cast<char*>(tensor.data_ptr()), tensor.numel() * static_cast<int64_t>(tensor.element_size()),
-          packets};
+inline int64_t bytes_of(const Tensor& tensor) {
+  return tensor.numel() * static_cast<int64_t>(tensor.element_size());
 }
 
 // A tensor with one value for each row of a stack, as [leading dimensions, rows, 1].

@@ -1,19 +1,9 @@
-// Steps over a three-dimensional grid of cells, and the pieces of a row that one step moves.
+// A three-dimensional grid of cells, numbered without a division.
 #pragma once
 
 #include <bit>
 
-#include "core/fault.h"
 #include "core/views.h"
-#include "parallel/partial_sums.h"
-#include "parallel/steps.h"
-
-#ifdef __CUDACC__
-#include "parallel/lanes.cuh"
-#define TORCHEXT_STEP TORCHEXT_DEVICE
-#else
-#define TORCHEXT_STEP inline
-#endif
 
 namespace torchext::matrix {
 
@@ -64,115 +54,6 @@ struct Cells {
   }
 };
 
-// op.operator()<T>(cell) for each of op.cells(), where T is the element type of op.out.
-// cell_steps.h defines it.
-template <class Op>
-void for_each_cell(const Op& op, Queue queue);
-
-constexpr int kRun = 4;
-
-// Neighbouring elements of a row. `left` counts the row's elements from `at` on, and may be any number:
-// those beyond the row are neither read nor written, and hold 0.
-template <class T>
-struct Run {
-#ifdef __CUDACC__
-  using Values = Lanes<T, kRun>;
-  Values values;
-
-  TORCHEXT_STEP static uint32_t bits(int64_t left) {
-    return low_bits(static_cast<int>(clamped<int64_t>(left, 0, kRun)));
-  }
-  TORCHEXT_STEP void load(const T* at, int64_t stride, int64_t left) {
-    if (left >= kRun && Values::fits(at, stride)) {
-      values.load(at);
-    } else if (left > 0) {
-      values.gather(at, stride, bits(left));
-    }
-  }
-  TORCHEXT_STEP static void store(T* at, int64_t stride, int64_t left, const Wide<T> (&from)[kRun]) {
-    if (left >= kRun && Values::fits(at, stride)) {
-      Values::rounded(from).store(at);
-      return;
-    }
-    TORCHEXT_UNROLL
-    for (int e = 0; e < kRun; ++e) {
-      if (e < left) at[e * stride] = from[e];
-    }
-  }
-#else
-  Wide<T> values[kRun] = {};
-
-  void load(const T* at, int64_t stride, int64_t left) {
-    if (left >= kRun && stride == 1) {
-      for (int e = 0; e < kRun; ++e) values[e] = at[e];
-    } else {
-      for (int e = 0; e < smaller<int64_t>(left, kRun); ++e) values[e] = at[e * stride];
-    }
-  }
-  static void store(T* at, int64_t stride, int64_t left, const Wide<T> (&from)[kRun]) {
-    if (left >= kRun && stride == 1) {
-      for (int e = 0; e < kRun; ++e) at[e] = from[e];
-    } else {
-      for (int e = 0; e < smaller<int64_t>(left, kRun); ++e) at[e * stride] = from[e];
-    }
-  }
-#endif
-  TORCHEXT_STEP Wide<T> operator[](int e) const { return values[e]; }
-};
-
-// One step's share of a row: a run in each half. Two loads in flight a thread saturate the GPU's memory.
-constexpr int kStrip = 2 * kRun;
-
-TORCHEXT_HD int64_t strips_in(int64_t width) {
-  return static_cast<int64_t>((static_cast<uint64_t>(width) + kStrip - 1) / kStrip);
-}
-
-inline Cells strips_of(const Strided& view) {
-  return {view.sizes[0], view.sizes[1], strips_in(view.sizes[2])};
-}
-
-template <class T>
-struct Strip {
-  struct Values {
-    Run<T> runs[2];
-
-    TORCHEXT_STEP Wide<T> operator[](int e) const { return runs[e / kRun][e % kRun]; }
-  };
-
-  int64_t width;
-  int64_t starts[2];
-
-  TORCHEXT_STEP Strip(int64_t number, int64_t row_width)
-      : width(row_width), starts{number * kRun, (number + strips_in(row_width)) * kRun} {}
-
-  TORCHEXT_STEP int64_t column(int e) const { return starts[e / kRun] + (e % kRun); }
-
-  // From the row that begins at element (i, j, k).
-  TORCHEXT_STEP Values load(const Strided& view, int64_t i, int64_t j, int64_t k = 0) const {
-    Values values;
-    TORCHEXT_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      values.runs[half].load(view.at<T>(i, j, k + starts[half]), view.strides[2], width - starts[half]);
-    }
-    return values;
-  }
-
-  // Writes value(e) for each element e of the strip.
-  template <class Value>
-  TORCHEXT_STEP void store(const Strided& view, int64_t i, int64_t j, int64_t k, const Value& value) const {
-    TORCHEXT_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      Wide<T> values[kRun];
-      TORCHEXT_UNROLL
-      for (int e = 0; e < kRun; ++e) values[e] = static_cast<Wide<T>>(value((half * kRun) + e));
-      Run<T>::store(view.at<T>(i, j, k + starts[half]), view.strides[2], width - starts[half], values);
-    }
-  }
-};
-
-template <class Real>
-TORCHEXT_HD Real nan_if(bool bad) {
-  return bad ? static_cast<Real>(kNaN) : Real{0};
-}
+inline Cells elements_of(const Strided& view) { return {view.sizes[0], view.sizes[1], view.sizes[2]}; }
 
 }  // namespace torchext::matrix

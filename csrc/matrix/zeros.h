@@ -3,7 +3,8 @@
 
 #include <utility>
 
-#include "matrix/cells.h"
+#include "parallel/pass.h"
+#include "parallel/run.h"
 
 namespace torchext::matrix {
 
@@ -24,7 +25,7 @@ struct Zeros {
     return {{data, middle, packets}, {data + middle, bytes - middle, packets}};
   }
 
-  TORCHEXT_STEP void operator()(uint64_t step) const {
+  TORCHEXT_DEVICE void operator()(uint64_t step) const {
     auto at = static_cast<int64_t>((step / kWidth * stretch()) + (step % kWidth * kPacket));
     TORCHEXT_NO_UNROLL
     for (int n = 0; n < packets; ++n, at += kWidth * kPacket) {
@@ -44,26 +45,16 @@ struct Zeros {
 
 // `count` steps that mostly wait for memory, and then the zeroing that hides them.
 template <class Step>
-struct WithZeros {
-  Step step;
-  int64_t count = 0;
-  Zeros zeros;
-
-  TORCHEXT_HD int64_t first_zero() const { return divide_up(count, Zeros::kWidth) * Zeros::kWidth; }
-
-  TORCHEXT_STEP void operator()(int64_t index) const {
-    if (index >= first_zero()) {
-      zeros(index - first_zero());
+void for_each_with_zeros(const Step& step, int64_t count, const Zeros& zeros, Queue queue) {
+  const int64_t first_zero = divide_up(count, Zeros::kWidth) * Zeros::kWidth;
+  const auto either = TORCHEXT_LAMBDA(int64_t index) {
+    if (index >= first_zero) {
+      zeros(index - first_zero);
     } else if (index < count) {
       step(index);
     }
-  }
-};
-
-template <class Step>
-void for_each_with_zeros(const Step& step, int64_t count, const Zeros& zeros, Queue queue) {
-  const WithZeros<Step> both{step, count, zeros};
-  for_each(both, both.first_zero() + zeros.steps(), queue);
+  };
+  for_each(either, first_zero + zeros.steps(), queue);
 }
 
 }  // namespace torchext::matrix

@@ -1,8 +1,8 @@
 // One GPU thread's share of a row.
 #pragma once
 
+#include "parallel/extent.h"
 #include "parallel/lanes.cuh"
-#include "parallel/rows.h"
 
 namespace torchext {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "parallel/extent.h"
 #include "parallel/lines_cpu.h"
-#include "parallel/rows.h"
 
 namespace torchext {
 

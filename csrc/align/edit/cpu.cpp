@@ -9,7 +9,7 @@
 #include "align/edit/edit.h"
 #include "align/edit/numbering.h"
 #include "align/edit/short_rows.h"
-#include "align/relay.h"
+#include "parallel/wavefront.h"
 
 namespace torchext::align {
 namespace {
@@ -41,7 +41,7 @@ class EditWorker {
            (params.shared_columns ? params.edit.pairs.columns.count() : 1);
   }
 
-  Extent open(int64_t job) {
+  JobShape open(int64_t job) {
     const Pairs& pairs = params_.edit.pairs;
     const int64_t repeats = params_.shared_columns ? pairs.columns.count() : 1;
     bundle_ = job / repeats;

@@ -1,7 +1,7 @@
 // A lane holds 128 rows. Two tables in shared memory find the rows that equal a column's symbol: one for
 // bytes and one for any tokens. Entry e of a lane is at [e][lane], so no two lanes meet in a bank.
 #include "align/edit/edit.h"
-#include "align/wavefront.cuh"
+#include "parallel/wavefront.h"
 
 namespace torchext::align {
 namespace {
@@ -188,9 +188,9 @@ class EditStrip : public StripDefaults {
 };
 
 // For a few short pairs, where only latency counts: a warp for each, with a vote in place of a table.
-__global__ void __launch_bounds__(kMostWarps* kWarpSize)
+__global__ void __launch_bounds__(kWavefrontWarps* kWarpSize)
     few_pairs_kernel(const __grid_constant__ EditParams params) {
-  const int64_t index = (int64_t{blockIdx.x} * kMostWarps) + (threadIdx.x / kWarpSize);
+  const int64_t index = (int64_t{blockIdx.x} * kWavefrontWarps) + (threadIdx.x / kWarpSize);
   if (index >= params.count()) return;
   const Pair pair = params.pair(index);
   const int lane = lane_index();
@@ -217,8 +217,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize)
 
 void edit_distances(const EditParams& params, Workspace& work) {
   if (params.height() <= kBits && params.count() <= 2 * scheduler_count()) {
-    launch(few_pairs_kernel, {divide_up(params.count(), kMostWarps), kMostWarps * kWarpSize}, work.queue(),
-           params);
+    launch(few_pairs_kernel, {divide_up(params.count(), kWavefrontWarps), kWavefrontWarps * kWarpSize},
+           work.queue(), params);
   } else if (params.pairs.bytes()) {
     run_wavefront<EditStrip<Nibbles>>(params, work);
   } else {

@@ -12,7 +12,7 @@ struct EditParams : PairParams {
   int64_t scale = 1;
 
   TORCHEXT_HD void write(const Pair& pair, int64_t differences) const {
-    results[pair.output] = pair.valid ? scale * (pair.width + differences) : kInvalid;
+    results[pair.output] = pair.valid ? scale * (pair.width + differences) : kInvalidInteger;
   }
 };
 

@@ -5,10 +5,10 @@
 #pragma once
 
 #include "align/pairs.h"
+#include "parallel/wavefront.h"
 
 namespace torchext::align {
 
-// `results` is [3, pairs].
 class CountStrip : public StripDefaults {
  public:
   using Params = PairParams;
@@ -53,7 +53,7 @@ class CountStrip : public StripDefaults {
     const int64_t insertions = (gaps + pair.height - pair.width) / 2;
     const int64_t counts[] = {substitutions, insertions, gaps - insertions};
     for (int k = 0; k < 3; ++k) {
-      params.results[(k * params.count()) + pair.output] = pair.valid ? counts[k] : kInvalid;
+      params.results[(k * params.count()) + pair.output] = pair.valid ? counts[k] : kInvalidInteger;
     }
   }
 
@@ -67,7 +67,5 @@ class CountStrip : public StripDefaults {
   int64_t corner_ = 0;
   int32_t last_row_ = 0;
 };
-
-void count_errors(const PairParams& params, Workspace& work);
 
 }  // namespace torchext::align

@@ -1,5 +1,4 @@
 #include "align/arguments.h"
-#include "align/paths/counts.h"
 #include "align/paths/paths.h"
 
 namespace torchext::align {

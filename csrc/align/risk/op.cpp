@@ -1,7 +1,6 @@
 #include "align/risk/risk.h"
 #include "core/binding.h"
 #include "parallel/partial_sums.h"
-#include "parallel/steps.h"
 
 namespace torchext::align {
 namespace {
@@ -22,7 +21,7 @@ Tensor forward(const Tensor& log_probs, const Tensor& risks) {
   const DType dtype = step.risks.dtype == DType::kFloat64 ? DType::kFloat64 : widened(step.log_probs.dtype);
   Tensor losses = call.empty({log_probs.size(0)}, dtype);
   step.losses = flattened({strided(losses)});
-  for_each(step, log_probs.size(0), call.queue());
+  expected_risks(step, call.queue());
   return losses;
 }
 
@@ -39,7 +38,7 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const Tensor& log_probs,
       call.empty({count, counts ? 0 : log_probs.size(1)}, counts ? DType::kFloat32 : step.risks.dtype);
   step.log_prob_gradient = flattened({strided(log_prob_gradient)});
   if (!counts) step.risk_gradient = flattened({strided(risk_gradient)});
-  for_each(step, count, call.queue());
+  expected_risks(step, call.queue());
   return {log_prob_gradient, risk_gradient};
 }
 

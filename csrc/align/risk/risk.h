@@ -6,13 +6,13 @@
 // of risks that may be large and alike.
 #pragma once
 
-#include "align/pairs.h"
+#include "core/views.h"
 
 namespace torchext::align {
 
 struct RiskStep {
   Reals log_probs;
-  Strided risks;  // floating, or int64 with kInvalid for NaN
+  Strided risks;  // floating, or int64 with kInvalidInteger or less for NaN
   Reals losses;
   Reals loss_gradients;     // given for the backward pass
   Reals log_prob_gradient;  // flat
@@ -21,7 +21,7 @@ struct RiskStep {
   TORCHEXT_HD double risk(int64_t item, int64_t n) const {
     if (risks.dtype != DType::kInt64) return Reals{risks}(item, n);
     const int64_t count = *risks.at<int64_t>(item, n);
-    return count == kInvalid ? kNaN : static_cast<double>(count);
+    return count <= kInvalidInteger ? kNaN : static_cast<double>(count);
   }
 
   TORCHEXT_HD void operator()(int64_t item) const {
@@ -49,5 +49,7 @@ struct RiskStep {
     }
   }
 };
+
+void expected_risks(const RiskStep& step, Queue queue);
 
 }  // namespace torchext::align

@@ -8,14 +8,14 @@
 #include <bitset>
 #include <memory>
 
-#include "align/relay.h"
 #include "align/score/score.h"
+#include "parallel/wavefront.h"
 
 namespace torchext::align {
 namespace {
 
 // The result of a pair that is left for wider cells.
-constexpr int64_t kPending = kInvalid + 1;
+constexpr int64_t kPending = std::numeric_limits<int64_t>::min();
 
 struct Pass {
   ScoreParams score;
@@ -32,7 +32,7 @@ class ScoreWorker {
 
   explicit ScoreWorker(const Pass& pass) : pass_(pass) {}
 
-  Extent open(int64_t job) {
+  JobShape open(int64_t job) {
     const Scoring& scoring = pass_.score.scoring;
     pair_ = pass_.score.pair(job);
     floor_ = score_floor(scoring, pair_.height, pair_.width);

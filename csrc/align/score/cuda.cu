@@ -32,32 +32,25 @@ constexpr int kChoiceThreads = 256;
 // For a matrix that only the device can read.
 __global__ void __launch_bounds__(kChoiceThreads)
     choose_kernel(ScoreParams params, bool short_form, int32_t* chosen) {
-  __shared__ int64_t extremes[2][kChoiceThreads / kWarpSize];
+  __shared__ Team::Storage storage;
   const Indices& matrix = params.scoring.matrix;
   ScoreRange& range = params.scoring.range;
-  const auto widen = [&](const ScoreRange& other) {
-    range = {smaller(range.lowest, other.lowest), larger(range.highest, other.highest)};
+  const auto both = [](const ScoreRange& a, const ScoreRange& b) {
+    return ScoreRange{smaller(a.lowest, b.lowest), larger(a.highest, b.highest)};
   };
-  const auto warp = static_cast<int>(threadIdx.x / kWarpSize);
-  for (int64_t row = warp; row < matrix.sizes[0]; row += kChoiceThreads / kWarpSize) {
+  for (int64_t row = threadIdx.x / kWarpSize; row < matrix.sizes[0]; row += kChoiceThreads / kWarpSize) {
     for (int64_t column = lane_index(); column < matrix.sizes[1]; column += kWarpSize) {
-      widen({matrix(row, column), matrix(row, column)});
+      range = both(range, {matrix(row, column), matrix(row, column)});
     }
   }
-  for (int distance = 1; distance < kWarpSize; distance *= 2) widen(exchange(range, distance));
-  if (lane_index() == 0) {
-    extremes[0][warp] = range.lowest;
-    extremes[1][warp] = range.highest;
-  }
-  __syncthreads();
-  for (int k = 0; k < kChoiceThreads / kWarpSize; ++k) widen({extremes[0][k], extremes[1][k]});
+  range = Team(storage).reduce(range, {}, both);  // a matrix's range always includes 0
 
   const Cells cells = choose(params, short_form);
   if (threadIdx.x == 0) *chosen = static_cast<int32_t>(cells);
   if (cells != Cells::kNone) return;
   params.pairs.faults.report(kHugeScores, 0, 0,
                              range.highest + range.lowest > 0 ? range.highest : range.lowest);
-  for (int64_t k = threadIdx.x; k < params.count(); k += kChoiceThreads) params.results[k] = kInvalid;
+  for (int64_t k = threadIdx.x; k < params.count(); k += kChoiceThreads) params.results[k] = kInvalidInteger;
 }
 
 using Runner = void (*)(const ScoreParams&, Workspace&, Gate);

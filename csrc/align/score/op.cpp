@@ -26,7 +26,9 @@ Tensor scores(const Tensor& a, const Tensor& b, const OptionalTensor& a_lengths,
   const Side second = side_of(call, b, b_lengths, names, 1);
   Pairs pairs = pairs_of(call, first, second, all_pairs, names);
   const int64_t sign = mode == kGlobal || mode == kLocal ? 1 : -1;
-  const auto score = [&](int64_t value) { return sign * larger(value, kInvalid + 1); };
+  const auto score = [&](int64_t value) {
+    return sign * larger(value, -std::numeric_limits<int64_t>::max());
+  };
   Scoring scoring = uniform_scoring(score(match), score(mismatch), open, extend, mode == kLocal);
   Tensor result = all_pairs ? call.empty({first.count(), second.count()}, DType::kInt64)
                             : call.empty({pairs.count()}, DType::kInt64);

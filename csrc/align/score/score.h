@@ -13,6 +13,7 @@
 #pragma once
 
 #include "align/pairs.h"
+#include "align/scoring.h"
 
 namespace torchext::align {
 
@@ -29,7 +30,7 @@ struct ScoreParams : PairParams {
   TORCHEXT_HD void write(const Pair& pair, int64_t cell, int64_t floor) const {
     const bool empty = pair.height == 0 || pair.width == 0;
     const int64_t score = empty ? scoring.edge(pair.height + pair.width) : cell + floor;
-    results[pair.output] = pair.valid ? sign * score : kInvalid;
+    results[pair.output] = pair.valid ? sign * score : kInvalidInteger;
   }
 };
 

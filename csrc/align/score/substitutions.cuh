@@ -6,7 +6,7 @@
 #pragma once
 
 #include "align/score/score.h"
-#include "align/wavefront.cuh"
+#include "parallel/wavefront.h"
 
 namespace torchext::align {
 
@@ -88,6 +88,12 @@ class Profile {
         }
       }
     }
+  }
+
+  static bool is_shared(const ScoreParams& params) { return params.pairs.rows.count() == 1; }
+  static __device__ void fill_shared(const ScoreParams& params, int32_t first_row,
+                                     const TableMemory& memory) {
+    fill(params, params.pairs.rows_alone(), first_row, memory);
   }
 
   __device__ void attach(const TableMemory& memory) {

@@ -52,7 +52,7 @@ void energy_gradients(const EnergyGradients& op, Workspace& work) {
   const int64_t sentences = op.states.sizes[0];
   auto* partials = work.allocate<double>(sentences * op.depth());
   dispatch_wide(op.states.dtype, [&]<class Real>() {
-    for_each_task(op, op.groups.hypotheses, op.depth(), kCpuColumns, [&](const CpuTask& task) {
+    for_each_cpu_task(op, op.groups.hypotheses, op.depth(), kCpuColumns, [&](const CpuTask& task) {
       if (task.group == sentences) return;
       sentence_gradients<Real>(op, task, partials + (task.group * op.depth()) + task.begin);
     });

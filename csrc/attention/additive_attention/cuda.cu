@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 8)
   __shared__ __align__(16) Real warp_grads[kThreads / kWarpSize][kMembers * kRun];
   QueryColumn<Real>& own = query_columns[threadIdx.x];
   Real* grads = warp_grads[threadIdx.x / kWarpSize];
-  const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+  const auto lane = lane_index();
   BlockPlace place;
   const int64_t wanted_column = (place.next(plan.tiles) * kThreads) + threadIdx.x;
   const int64_t span = place.next(plan.spans);

@@ -15,9 +15,7 @@ constexpr int kChunkTokens = 512;
 constexpr int kMostSelected = 512;  // beyond it, all candidates are scored and sorted
 
 template <class Real>
-struct ChunkSummary {
-  Real peak;  // of all logits but NaN
-  Real sum;   // of exp(logit - shift_for(peak))
+struct ChunkSummary : OnlineSoftmax<Real> {
   Real best;  // the largest logit that is not banned, or NaN if one of those is
 };
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "attention/beam_step/beam_step.h"
-#include "parallel/lines_cpu.h"
+#include "parallel/log_sum_exp_cpu.h"
 
 namespace torchext::attention {
 namespace {
@@ -12,10 +12,9 @@ ChunkSummary<Real> summarise(const BeamStep& op, int64_t sentence, int64_t paren
   const int64_t size = smaller<int64_t>(op.vocabulary() - first, kChunkTokens);
   const Real* logits =
       line.read(op.logits, op.logits.offset(sentence, parent, first), op.logits.strides[2], size);
-  const Real peak = max_line<Real>(size, [=](int64_t i) { return logits[i]; });
-  const Real shift = shift_for(peak);
-  const Real sum = sum_line<Real>(size, [=](int64_t i) { return exponential(logits[i] - shift); });
-  if (!op.banned.given) return {peak, sum, std::isnan(sum) ? sum : peak};
+  const OnlineSoftmax<Real> softmax = line_softmax(logits, size);
+  const Real sum = softmax.sum;
+  if (!op.banned.given) return {softmax, std::isnan(sum) ? sum : softmax.peak};
 
   const uint8_t* banned = op.banned.at<uint8_t>(sentence, parent, first);
   Real allowed[kChunkTokens];
@@ -24,7 +23,7 @@ ChunkSummary<Real> summarise(const BeamStep& op, int64_t sentence, int64_t paren
   }
   const bool has_nan =
       std::isnan(sum) && std::any_of(allowed, allowed + size, [](Real x) { return std::isnan(x); });
-  return {peak, sum, has_nan ? sum : max_line<Real>(size, [&](int64_t i) { return allowed[i]; })};
+  return {softmax, has_nan ? sum : max_line<Real>(size, [&](int64_t i) { return allowed[i]; })};
 }
 
 void keep_best(std::vector<Candidate>& candidates, int64_t k) {

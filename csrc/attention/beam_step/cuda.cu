@@ -1,4 +1,5 @@
 #include "attention/beam_step/selection.cuh"
+#include "parallel/log_sum_exp.cuh"
 
 namespace torchext::attention {
 namespace {
@@ -62,24 +63,16 @@ __global__ void __launch_bounds__(kSummaryWarps* kWarpSize)
     best = across_lanes(best, LargestOrNaN{});
   }
 
-  Real peak = kLowest;
-#pragma unroll
-  for (const Real logit : logits) peak = Largest{}(peak, logit);
-  peak = across_lanes(peak, Largest{});
-  const Real shift = shift_for(peak);
-  Real sum = 0;
-#pragma unroll
-  for (const Real logit : logits) sum += exponential(logit - shift);
-  sum = across_lanes(sum, Add{});
-  if (!op.banned.given) best = std::isnan(sum) ? sum : peak;
-  if (lane == 0) summaries[chunk] = {peak, sum, best};
+  const OnlineSoftmax<Real> softmax = warp_softmax(logits);
+  if (!op.banned.given) best = std::isnan(softmax.sum) ? softmax.sum : softmax.peak;
+  if (lane == 0) summaries[chunk] = {softmax, best};
 }
 
 // A warp for each hypothesis merges its chunks' sums.
 template <class Real>
 TORCHEXT_DEVICE void prepare_hypotheses(const BeamStep& op, const ChunkSummary<Real>* summaries,
                                         int row_chunks, Hypothesis* hypotheses) {
-  const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+  const auto lane = lane_index();
   for (int64_t parent = threadIdx.x / kWarpSize; parent < op.beams(); parent += kSelectThreads / kWarpSize) {
     Hypothesis hypothesis = op.hypothesis(blockIdx.x, parent);
     if (op.normalize) {
@@ -116,8 +109,7 @@ TORCHEXT_DEVICE void select_chunks(const BeamStep& op, const ChunkSummary<Real>*
   while (lanes > 1 && 2 * k * lanes > kSelectThreads) lanes /= 2;
   Candidate winner = Selection::last();
   for (int chunk = thread; chunk < chunks; chunk += kSelectThreads) winner = better(winner, candidate(chunk));
-  for (int distance = lanes / 2; distance > 0; distance /= 2)
-    winner = better(winner, exchange(winner, distance));
+  winner = across_lanes<Meeting::kNearestFirst>(winner, better, lanes);
   Selection heats(storage, k, Selection::last());
   heats.offer(thread % lanes == 0 ? winner : Selection::last());
   const bool enough = heats.sort() == k;

@@ -1,13 +1,13 @@
 #include "attention/layer_norm/layer_norm.h"
 #include "parallel/rows_cpu.h"
 
-namespace torchext {
+namespace torchext::attention {
 
-template void for_each_row(const attention::LayerNorm&, Queue);
-template void for_each_row(const attention::LayerNormGradient&, Queue);
+void layer_norm(const LayerNorm& op, Queue queue) { for_each_row(op, queue); }
 
 // The rows are cut into parts by their shape alone, so the sums do not depend on the number of threads.
-void attention::layer_norm_gradients(const LayerNormGradient& op, const Reals& parameters, Workspace& work) {
+void layer_norm_gradients(const LayerNormGradient& op, const Reals& parameters, Workspace& work) {
+  if (!parameters.given) return for_each_row(op, work.queue());
   constexpr int64_t kMostParts = 64;
   constexpr int64_t kLeastRows = 32;
   const int64_t rows = row_count(op.out);
@@ -33,4 +33,4 @@ void attention::layer_norm_gradients(const LayerNormGradient& op, const Reals& p
   add_partial_sums(partials, parts, 2 * width, parameters, work.queue());
 }
 
-}  // namespace torchext
+}  // namespace torchext::attention

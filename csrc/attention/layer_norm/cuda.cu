@@ -1,12 +1,7 @@
 #include "attention/layer_norm/layer_norm.h"
 #include "parallel/rows.cuh"
 
-namespace torchext {
-
-template void for_each_row(const attention::LayerNorm&, Queue);
-template void for_each_row(const attention::LayerNormGradient&, Queue);
-
-namespace attention {
+namespace torchext::attention {
 namespace {
 
 // With two sums for each column, a thread needs 128 registers.
@@ -192,7 +187,10 @@ void separate_gradients(const LayerNormGradient& op, const Reals& parameters, Wo
 
 }  // namespace
 
+void layer_norm(const LayerNorm& op, Queue queue) { for_each_row(op, queue); }
+
 void layer_norm_gradients(const LayerNormGradient& op, const Reals& parameters, Workspace& work) {
+  if (!parameters.given) return for_each_row(op, work.queue());
   const int64_t width = row_width(op.out);
   if (width == 0) return;
   dispatch_floating(op.out.dtype, [&]<class T>() {
@@ -211,5 +209,4 @@ void layer_norm_gradients(const LayerNormGradient& op, const Reals& parameters, 
   });
 }
 
-}  // namespace attention
-}  // namespace torchext
+}  // namespace torchext::attention

@@ -1,8 +1,8 @@
 // y = (x - mean) / sqrt(variance + eps) * weight + bias over each row, and its gradients.
 #pragma once
 
+#include "parallel/extent.h"
 #include "parallel/partial_sums.h"
-#include "parallel/rows.h"
 
 namespace torchext::attention {
 
@@ -93,7 +93,8 @@ struct LayerNormGradient : LayerNormRows {
   }
 };
 
-// Also fills `parameters`, [2, width], with the sums over rows of grad * normalised x and of grad.
+void layer_norm(const LayerNorm& op, Queue queue);
+// `parameters`, if given, is [2, width], for the sums over rows of grad * normalised x and of grad.
 void layer_norm_gradients(const LayerNormGradient& op, const Reals& parameters, Workspace& work);
 
 }  // namespace torchext::attention

@@ -28,9 +28,8 @@ std::tuple<Tensor, Tensor> forward(const Tensor& x, const OptionalTensor& weight
   const RowTensor out = RowTensor::like(call, x);
   const Tensor moments = call.empty({row_count(input.view()), kMomentFields}, widened(dtype_of(x)));
   if (row_width(input.view()) == 0) call.fill_bytes(moments, 0);
-  for_each_row(
-      LayerNorm{{out.view(), input.view(), view_of(weights), moments.data_ptr()}, view_of(biases), eps},
-      call.queue());
+  layer_norm({{out.view(), input.view(), view_of(weights), moments.data_ptr()}, view_of(biases), eps},
+             call.queue());
   return {out.tensor(), moments};
 }
 
@@ -52,11 +51,7 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const Tensor& x, const O
   const Tensor parameters =
       call.empty({with_parameters ? 2 : 0, row_width(input.view())}, alike ? dtype_of(*weight) : wide);
   const LayerNormGradient op{{out.view(), input.view(), view_of(weights), moments.data_ptr()}, grads.view()};
-  if (with_parameters) {
-    layer_norm_gradients(op, {strided(parameters)}, call);
-  } else {
-    for_each_row(op, call.queue());
-  }
+  layer_norm_gradients(op, with_parameters ? Reals{strided(parameters)} : Reals{}, call);
   return {out.tensor(), parameters};
 }
 

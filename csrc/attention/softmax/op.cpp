@@ -23,11 +23,7 @@ Tensor forward(const Tensor& scores, const OptionalTensor& lengths, const Option
   const RowTensor input(call, scores, "scores");
   const RowTensor out = RowTensor::like(call, scores);
   const SoftmaxRows rows = check_rows(call, out, {lengths, mask, index}, scale);
-  if (log) {
-    for_each_row(Softmax<true>{rows, input.view()}, call.queue());
-  } else {
-    for_each_row(Softmax<false>{rows, input.view()}, call.queue());
-  }
+  softmax(rows, input.view(), log, call.queue());
   raise_fault(call, rows.positions);
   return out.tensor();
 }
@@ -40,11 +36,7 @@ Tensor backward(const Tensor& grad, const Tensor& result, const OptionalTensor& 
   const RowTensor grads(call, grad, "grad");
   const RowTensor out = RowTensor::like(call, result);
   const SoftmaxRows rows = check_rows(call, out, {lengths, mask, index}, scale);
-  if (log) {
-    for_each_row(SoftmaxGradient<true>{rows, grads.view(), results.view()}, call.queue());
-  } else {
-    for_each_row(SoftmaxGradient<false>{rows, grads.view(), results.view()}, call.queue());
-  }
+  softmax_gradient(rows, grads.view(), results.view(), log, call.queue());
   raise_fault(call, rows.positions);
   return out.tensor();
 }

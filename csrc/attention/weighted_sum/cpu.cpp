@@ -8,7 +8,7 @@ template void pair_sums(const PairSums<Product>&, Queue);
 void weighted_sum(const WeightedSum& op, Workspace& /*work*/) {
   constexpr int64_t kRun = 256;  // positions summed in Real before the sum moves to float64
   dispatch_wide(op.states.dtype, [&]<class Real>() {
-    for_each_task(op, kCpuMembers, op.depth(), kCpuColumns, [&](const CpuTask& task) {
+    for_each_cpu_task(op, kCpuMembers, op.depth(), kCpuColumns, [&](const CpuTask& task) {
       const Extent extent = op.extent(task.group);
       const int64_t size = task.size;
       Line<Real> line;
@@ -38,7 +38,7 @@ void weighted_sum(const WeightedSum& op, Workspace& /*work*/) {
 
 void value_gradient(const ValueGradient& op, Queue /*queue*/) {
   dispatch_wide(op.states.dtype, [&]<class Real>() {
-    for_each_task(op, op.groups.hypotheses, op.depth(), kCpuColumns, [&](const CpuTask& task) {
+    for_each_cpu_task(op, op.groups.hypotheses, op.depth(), kCpuColumns, [&](const CpuTask& task) {
       if (task.group == op.states.sizes[0]) return;
       const Extent extent = op.extent(task.group);
       const int64_t size = task.size;

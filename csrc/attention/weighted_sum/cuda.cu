@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kBlockThreads, sizeof(T) == 8 ? 1 : kResidentW
   __shared__ __align__(16) Real staged[kMembers * kSpan];
   __shared__ uint32_t valid[kSpan / kWarpSize];
   const auto warp = static_cast<int>(threadIdx.x / kWarpSize);
-  const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+  const auto lane = lane_index();
   const auto warps = static_cast<int>(blockDim.x / kWarpSize);
   BlockPlace place;
   const int64_t tile = place.next(plan.tiles) * kWarpColumns;
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kBlockThreads, sizeof(T) == 8 ? 1 : kGradientB
   __shared__ __align__(16) Real weights[kMembers][kSpan];
   __shared__ __align__(16) Real grads[kMembers][kWarpColumns];
   const auto warp = static_cast<int>(threadIdx.x / kWarpSize);
-  const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+  const auto lane = lane_index();
   BlockPlace place;
   const int64_t tile = place.next(tiles) * kWarpColumns;
   const int64_t first = place.next(spans) * span;

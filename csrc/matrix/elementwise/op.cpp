@@ -1,3 +1,6 @@
+#include <bit>
+#include <functional>
+
 #include "matrix/arguments.h"
 #include "matrix/elementwise/elementwise.h"
 
@@ -13,8 +16,11 @@ Reals as_one_row(const Stack& stack) {
   return view;
 }
 
-template <class Function>
-TensorList map(const Function& function, std::initializer_list<Named> arguments) {
+constexpr int kInPlace = 0;
+
+// With `count` new results, or in place.
+TensorList map(const std::function<void(const Operands&, Queue)>& run, int count,
+               std::initializer_list<Named> arguments) {
   const auto& [first, first_name] = *arguments.begin();
   Call call(*first, first_name);
   call.require_floating(*first, first_name);
@@ -25,16 +31,15 @@ TensorList map(const Function& function, std::initializer_list<Named> arguments)
   const bool dense = std::ranges::all_of(inputs, [](const Stack& in) { return in.tensor.is_contiguous(); });
   const auto view_of = [&](const Stack& stack) { return dense ? as_one_row(stack) : stack.view; };
 
-  Map<Function> op{function, {}, {}, {}, call.fault_log()};
+  Operands op{.inputs = {}, .results = {}, .faults = call.fault_log()};
   TensorList results;
-  for (int n = 0; n < Function::kIn; ++n) op.inputs[n] = view_of(inputs[n]);
-  for (int n = 0; n < Function::kOut; ++n) {
-    const Stack result = Function::kInPlace ? inputs[n] : fresh(call, shape, dtype);
+  for (size_t n = 0; n < inputs.size(); ++n) op.inputs[n] = view_of(inputs[n]);
+  for (int n = 0; n < (count == kInPlace ? std::ssize(inputs) : count); ++n) {
+    const Stack result = count == kInPlace ? inputs[n] : fresh(call, shape, dtype);
     op.results[n] = view_of(result);
     results.push_back(result.tensor);
   }
-  op.out = op.results[0];
-  for_each_cell(op, call.queue());
+  run(op, call.queue());
   if (const auto fault = call.fault()) {
     const auto share = std::bit_cast<double>(fault->value);
     const auto refuse = [&](auto shown) {
@@ -46,12 +51,12 @@ TensorList map(const Function& function, std::initializer_list<Named> arguments)
   return results;
 }
 
-Tensor mul_div(const Tensor& a, const Tensor& b, const Tensor& c) {
-  return map(MulDiv{}, {{&a, "a"}, {&b, "b"}, {&c, "c"}})[0];
+Tensor mul_div_forward(const Tensor& a, const Tensor& b, const Tensor& c) {
+  return map(mul_div, 1, {{&a, "a"}, {&b, "b"}, {&c, "c"}})[0];
 }
 
 TensorList mul_div_backward(const Tensor& grad, const Tensor& a, const Tensor& b, const Tensor& c) {
-  return map(MulDivGradient{}, {{&a, "a"}, {&b, "b"}, {&c, "c"}, {&grad, "grad"}});
+  return map(mul_div_gradient, 3, {{&a, "a"}, {&b, "b"}, {&c, "c"}, {&grad, "grad"}});
 }
 
 // As far as that is cheap to tell, which is also as far as PyTorch looks.
@@ -64,7 +69,7 @@ bool overlap(const Tensor& a, const Tensor& b) {
 }
 
 // `rates`, if given, holds l1 and lr.
-void l1_step(Tensor weight, Tensor grad, double l1, double lr, const OptionalTensor& rates) {
+void l1_step_(Tensor weight, Tensor grad, double l1, double lr, const OptionalTensor& rates) {
   require(l1 >= 0 && std::isfinite(l1), "l1: expected a finite number of 0 or more, got ", l1);
   require(std::isfinite(lr), "lr: expected a finite number, got ", lr);
   const std::initializer_list<Named> arguments = {{&weight, "weight"}, {&grad, "grad"}};
@@ -75,12 +80,10 @@ void l1_step(Tensor weight, Tensor grad, double l1, double lr, const OptionalTen
     }
   }
   require(!overlap(weight, grad), "grad: expected memory of its own, got that of weight");
-  L1Step step{{}, l1, lr};
-  if (rates) {
-    Call::require_shape(*rates, "rates", {2});
-    step.rates = Call(weight, "weight").array<const double>(*rates, "rates").data;
-  }
-  const TensorList results = map(step, arguments);
+  if (rates) Call::require_shape(*rates, "rates", {2});
+  const double* given = rates ? Call(weight, "weight").array<const double>(*rates, "rates").data : nullptr;
+  const auto run = [&](const Operands& op, Queue queue) { l1_step(op, l1, lr, given, queue); };
+  const TensorList results = map(run, kInPlace, arguments);
   // A stack may be a copy.
   if (results[0].data_ptr() != weight.data_ptr()) torch::stable::copy_(weight, results[0]);
   if (results[1].data_ptr() != grad.data_ptr()) torch::stable::copy_(grad, results[1]);
@@ -93,15 +96,17 @@ BiasRule bias_rule(double target, double max_factor, double total) {
   return {target, max_factor, total};
 }
 
-Tensor rescale_bias(const Tensor& bias, const Tensor& activity, double target, double max_factor,
-                    double total) {
-  return map(RescaleBias{{}, bias_rule(target, max_factor, total)},
+Tensor rescale_bias_forward(const Tensor& bias, const Tensor& activity, double target, double max_factor,
+                            double total) {
+  const BiasRule rule = bias_rule(target, max_factor, total);
+  return map([&](const Operands& op, Queue queue) { rescale_bias(op, rule, queue); }, 1,
              {{&bias, "bias"}, {&activity, "activity"}})[0];
 }
 
 TensorList rescale_bias_backward(const Tensor& grad, const Tensor& bias, const Tensor& activity,
                                  double target, double max_factor, double total) {
-  return map(RescaleBiasGradient{{}, bias_rule(target, max_factor, total)},
+  const BiasRule rule = bias_rule(target, max_factor, total);
+  return map([&](const Operands& op, Queue queue) { rescale_bias_gradient(op, rule, queue); }, 2,
              {{&bias, "bias"}, {&activity, "activity"}, {&grad, "grad"}});
 }
 
@@ -109,14 +114,14 @@ TensorList rescale_bias_backward(const Tensor& grad, const Tensor& bias, const T
 }  // namespace torchext::matrix
 
 TORCHEXT_OPERATORS({"_mul_div_forward(Tensor a, Tensor b, Tensor c) -> Tensor",
-                    TORCH_BOX(torchext::matrix::mul_div)},
+                    TORCH_BOX(torchext::matrix::mul_div_forward)},
                    {"_mul_div_backward(Tensor grad, Tensor a, Tensor b, Tensor c) -> Tensor[]",
                     TORCH_BOX(torchext::matrix::mul_div_backward)},
                    {"_l1_step(Tensor(a!) weight, Tensor(b!) grad, float l1, float lr, Tensor? rates) -> ()",
-                    TORCH_BOX(torchext::matrix::l1_step)},
+                    TORCH_BOX(torchext::matrix::l1_step_)},
                    {"_rescale_bias_forward(Tensor bias, Tensor activity, float target, float max_factor, "
                     "float total) -> Tensor",
-                    TORCH_BOX(torchext::matrix::rescale_bias)},
+                    TORCH_BOX(torchext::matrix::rescale_bias_forward)},
                    {"_rescale_bias_backward(Tensor grad, Tensor bias, Tensor activity, float target, "
                     "float max_factor, float total) -> Tensor[]",
                     TORCH_BOX(torchext::matrix::rescale_bias_backward)})

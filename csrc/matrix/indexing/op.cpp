@@ -1,12 +1,11 @@
 #include "matrix/arguments.h"
-#include "matrix/indexing/gather.h"
-#include "matrix/indexing/splice.h"
+#include "matrix/indexing/indexing.h"
 
 namespace torchext::matrix {
 namespace {
 
 // With `adjoint`, x is the incoming gradient.
-Tensor splice(const Tensor& x, const OptionalTensor& lengths, const Shape& offsets, bool adjoint) {
+Tensor splice_frames(const Tensor& x, const OptionalTensor& lengths, const Shape& offsets, bool adjoint) {
   Call call(x, "x");
   const Stack in = floating(call, x, "x", 2, "[..., T, D]");
   const auto count = static_cast<int64_t>(offsets.size());
@@ -26,13 +25,9 @@ Tensor splice(const Tensor& x, const OptionalTensor& lengths, const Shape& offse
     op.lengths = {strided(*flat)};
   }
   for (int k = 0; k < count; ++k) op.offsets[k] = clamped(offsets[k], -in.rows(), in.rows());
-  if (adjoint) {
-    for_each_cell(SpliceGradient{op}, call.queue());
-  } else {
-    for_each_cell(Splice{op, Divisor(count)}, call.queue());
-  }
+  (adjoint ? splice_gradient : splice)(op, call.queue());
   if (const auto fault = call.fault()) {
-    fail("lengths: expected 0 to ", in.rows(), ", got ", fault->value, " for item ", fault->item);
+    fail("lengths: expected 0 to ", in.rows(), ", got ", fault->value, " for ", Item{fault->item});
   }
   return out.tensor;
 }
@@ -51,12 +46,7 @@ Tensor gather(const Tensor& x, const Tensor& index, bool rows) {
   const Stack in = gathered_input(call, x, "x", rows);
   const Indices sources = call.indices(index, "index", 1, "[N]");
   const Stack out = resized(call, in, rows, sources.sizes[0]);
-  const Gathering op{in.view, out.view, sources, call.fault_log()};
-  if (rows) {
-    for_each_cell(GatherRows{op}, call.queue());
-  } else {
-    for_each_cell(GatherColumns{op}, call.queue());
-  }
+  (rows ? gather_rows : gather_columns)({in.view, out.view, sources, call.fault_log()}, call.queue());
   if (const auto fault = call.fault()) {
     fail("index: expected -1 to ", (rows ? in.rows() : in.columns()) - 1, ", got ", fault->value,
          " at position ", fault->item);
@@ -71,27 +61,22 @@ Tensor gather_backward(const Tensor& grad, const Tensor& starts, const Tensor& o
   const Indices readers = call.indices(order, "order", 1, "[N]");
   Call::require_shape(order, "order", {rows ? in.rows() : in.columns()});
   const Stack out = resized(call, in, rows, firsts.sizes[0] - 1);
-  const Collecting op{in.view, out.view, firsts, readers};
-  if (rows) {
-    for_each_cell(GatherRowsGradient{op}, call.queue());
-  } else {
-    for_each_cell(GatherColumnsGradient{op}, call.queue());
-  }
+  (rows ? collect_rows : collect_columns)({in.view, out.view, firsts, readers}, call.queue());
   return out.tensor;
 }
 
-ColumnRanges column_ranges(const Call& call, const Tensor& ranges, int64_t width) {
+Indices bounds_of(const Call& call, const Tensor& ranges) {
   const Indices bounds = call.indices(ranges, "ranges", 2, "[K, 2]");
   if (bounds.sizes[1] != 2) fail("ranges: expected shape [K, 2], got ", shape_text(ranges));
-  return {bounds, width};
+  return bounds;
 }
 
-Tensor sum_ranges(const Tensor& x, const Tensor& ranges) {
+Tensor sum_ranges_forward(const Tensor& x, const Tensor& ranges) {
   Call call(x, "x");
   const Stack in = gathered_input(call, x, "x", false);
-  const ColumnRanges checked = column_ranges(call, ranges, in.columns());
+  const Indices bounds = bounds_of(call, ranges);
   const Stack out = resized(call, in, false, ranges.size(0));
-  for_each_cell(SumRanges{in.view, out.view, checked, call.fault_log()}, call.queue());
+  sum_ranges({in.view, out.view, bounds, call.fault_log()}, call.queue());
   if (const auto fault = call.fault()) {
     fail("ranges: expected 0 <= begin <= end <= ", in.columns(), ", got [", fault->position, ", ",
          fault->value, ") at position ", fault->item);
@@ -102,15 +87,10 @@ Tensor sum_ranges(const Tensor& x, const Tensor& ranges) {
 Tensor sum_ranges_backward(const Tensor& grad, const Tensor& ranges, int64_t width) {
   Call call(grad, "grad");
   const Stack in = gathered_input(call, grad, "grad", false);
-  const ColumnRanges checked = column_ranges(call, ranges, width);
+  const Indices bounds = bounds_of(call, ranges);
   Call::require_shape(ranges, "ranges", {in.columns(), 2});
   const Stack out = resized(call, in, false, width);
-  if (out.tensor.numel() == 0) return out.tensor;
-  const int64_t bytes = width * static_cast<int64_t>(sizeof(Holders));
-  auto* holders = static_cast<Holders*>(static_cast<void*>(call.allocate<char>(bytes)));
-  backend::fill_bytes(holders, 0, bytes, call.queue());
-  for_each(FindHolders{checked, holders}, in.columns() * FindHolders::kSharers, call.queue());
-  for_each_cell(SumRangesGradient{in.view, out.view, checked, holders}, call.queue());
+  if (out.tensor.numel() > 0) sum_ranges_gradient({in.view, out.view, bounds, {}}, call);
   return out.tensor;
 }
 
@@ -118,12 +98,12 @@ Tensor sum_ranges_backward(const Tensor& grad, const Tensor& ranges, int64_t wid
 }  // namespace torchext::matrix
 
 TORCHEXT_OPERATORS({"_splice(Tensor x, Tensor? lengths, int[] offsets, bool adjoint) -> Tensor",
-                    TORCH_BOX(torchext::matrix::splice)},
+                    TORCH_BOX(torchext::matrix::splice_frames)},
                    {"_gather_forward(Tensor x, Tensor index, bool rows) -> Tensor",
                     TORCH_BOX(torchext::matrix::gather)},
                    {"_gather_backward(Tensor grad, Tensor starts, Tensor order, bool rows) -> Tensor",
                     TORCH_BOX(torchext::matrix::gather_backward)},
                    {"_sum_column_ranges_forward(Tensor x, Tensor ranges) -> Tensor",
-                    TORCH_BOX(torchext::matrix::sum_ranges)},
+                    TORCH_BOX(torchext::matrix::sum_ranges_forward)},
                    {"_sum_column_ranges_backward(Tensor grad, Tensor ranges, SymInt width) -> Tensor",
                     TORCH_BOX(torchext::matrix::sum_ranges_backward)})

@@ -1,8 +1,8 @@
-// The GPU schedules of groups.h.
+// The GPU schedules of for_each_group.
 #pragma once
 
-#include "matrix/reductions/groups.h"
-#include "matrix/teams.cuh"
+#include "matrix/reductions/reductions.h"
+#include "parallel/run.h"
 
 namespace torchext::matrix {
 
@@ -12,19 +12,19 @@ struct TeamGroup {
   using Value = Wide<T>;
   static constexpr int kLoads = Op::kOperands == 2 && !Op::kWrites ? 4 : 1;
   const Op& op;
-  Team team;
+  Team& team;
   int64_t index;
   int64_t size;  // 0 for a team past the last group
   const T* a;
   const T* b;
 
-  TORCHEXT_DEVICE bool leads() const { return team.rank == 0 && team.index == index; }
+  TORCHEXT_DEVICE bool leads() const { return Team::member() == 0 && Team::index() == index; }
 
   template <class Visit>
   TORCHEXT_DEVICE void for_runs(const Visit& visit) const {
-    const int64_t step = int64_t{team.size} * kRun;
+    const int64_t step = int64_t{Team::threads()} * kRun;
 #pragma unroll 1
-    for (int64_t first = int64_t{team.rank} * kRun; first < size; first += kLoads * step) {
+    for (int64_t first = int64_t{Team::member()} * kRun; first < size; first += kLoads * step) {
       Run<T> runs[kLoads][2];
 #pragma unroll
       for (int n = 0; n < kLoads; ++n) {
@@ -44,7 +44,7 @@ struct TeamGroup {
 #pragma unroll
       for (int e = 0; e < kRun; ++e) peak = fmax(peak, term(x[e], y[e]));
     });
-    return team.reduce(peak, Largest{});
+    return team.template reduce<Meeting::kNearestFirst>(peak, Value{0}, Largest{});
   }
   template <class Term>
   TORCHEXT_DEVICE Value sum(const Term& term) const {
@@ -55,7 +55,7 @@ struct TeamGroup {
       for (int e = 0; e < kRun; ++e) part += term(x[e], y[e]);
       total += part;
     });
-    return team.reduce(static_cast<Value>(total), Add{});
+    return team.reduce(static_cast<Value>(total), Value{0}, Add{});
   }
   template <class Term>
   TORCHEXT_DEVICE void write(const Term& term) const {
@@ -69,12 +69,13 @@ struct TeamGroup {
 };
 
 template <class Op, class T>
-__global__ void __launch_bounds__(kTeamBlock) team_groups_kernel(const __grid_constant__ Op op, int shift) {
-  const Team team(shift);
-  const int64_t index = smaller(team.index, op.cells.count - 1);
+__global__ void __launch_bounds__(kRunTeamsBlock) team_groups_kernel(const __grid_constant__ Op op) {
+  __shared__ Team::Storage storage;
+  Team team(storage);
+  const int64_t index = smaller(Team::index(), op.cells.count - 1);
   const Cell cell = op.cells[index];
   const auto start = [&](const Reals& view) { return view.at<T>(cell.i, cell.j, cell.k * op.size); };
-  TeamGroup<Op, T> group{op, team, index, team.index == index ? op.size : 0, start(op.a), start(op.b)};
+  TeamGroup<Op, T> group{op, team, index, Team::index() == index ? op.size : 0, start(op.a), start(op.b)};
   op(group);
 }
 
@@ -194,8 +195,7 @@ void for_each_group(const Op& op, Queue queue) {
       launch(tiled_groups_kernel<Op, T>, {all_blocks(divide_up(count, per_tile)), kTileThreads}, queue, op,
              per_tile);
     } else {
-      const int shift = team_shift(count, op.size);
-      launch(team_groups_kernel<Op, T>, team_grid(count, shift), queue, op, shift);
+      launch(team_groups_kernel<Op, T>, teams_for_runs(count, op.size), queue, op);
     }
   });
 }

@@ -1,6 +1,5 @@
 #include "matrix/arguments.h"
-#include "matrix/reductions/diag_matmul.h"
-#include "matrix/reductions/groups.h"
+#include "matrix/reductions/reductions.h"
 
 namespace torchext::matrix {
 namespace {
@@ -9,38 +8,33 @@ Groups groups_of(const Reals& a, int64_t count, int64_t size) {
   return {Cells(a.sizes[0], a.sizes[1], count), size, a, {}, {}, {}, {}};
 }
 
-template <bool kGradient>
-GroupNorm<kGradient> group_norm(const Stack& x, int64_t size, double p) {
+Groups norm_groups(const Stack& x, int64_t size, double p) {
   require(size >= 1, "group_size: expected 1 or more, got ", size);
   require(x.columns() % size == 0, "x: expected a width that group_size, ", size, ", divides, got ",
           x.columns());
   require(p >= 1, "p: expected 1 <= p <= inf, got ", p);
-  constexpr double kAsGoodAsInfinite = 1e30;
-  NormKind kind = p > kAsGoodAsInfinite ? NormKind::kInfinite : NormKind::kOther;
-  if (p == 1) kind = NormKind::kOne;
-  if (p == 2) kind = NormKind::kTwo;
-  return {groups_of(x.view, x.columns() / size, size), kind, p};
+  return groups_of(x.view, x.columns() / size, size);
 }
 
 Tensor pnorm(const Tensor& x, int64_t size, double p) {
   const Call call(x, "x");
   const Stack in = floating(call, x, "x", 1, "[..., columns]");
-  auto op = group_norm<false>(in, size, p);
+  Groups op = norm_groups(in, size, p);
   const Stack out = fresh(call, shape_of(x, 1, {in.columns() / size}), in.view.dtype);
   op.result = flattened(out.view);
-  for_each_group(op, call.queue());
+  group_norms(op, p, call.queue());
   return out.tensor;
 }
 
 Tensor pnorm_backward(const Tensor& grad, const Tensor& x, int64_t size, double p) {
   const Call call(x, "x");
   const Stack in = floating(call, x, "x", 1, "[..., columns]");
-  auto op = group_norm<true>(in, size, p);
+  Groups op = norm_groups(in, size, p);
   const Stack given = matching(call, grad, "grad", in.view.dtype, shape_of(x, 1, {in.columns() / size}));
   const Stack out = fresh(call, shape_of(x), in.view.dtype);
   op.given = given.view;
   op.out = out.view;
-  for_each_group(op, call.queue());
+  group_norms(op, p, call.queue());
   return out.tensor;
 }
 
@@ -56,12 +50,12 @@ int64_t group_size(const Stack& x, const Stack& scales) {
   return x.columns() / larger<int64_t>(scales.columns(), 1);
 }
 
-Tensor scale_groups(const Tensor& x, const Tensor& scales) {
+Tensor scale_groups_forward(const Tensor& x, const Tensor& scales) {
   const Call call(x, "x");
   const Stack in = floating(call, x, "x", 1, "[..., columns]");
   const Stack factors = scales_for(call, in, scales);
   const Stack out = fresh(call, shape_of(x), in.view.dtype);
-  for_each_cell(ScaleGroups{in.view, factors.view, out.view, Divisor(group_size(in, factors))}, call.queue());
+  scale_groups(in.view, factors.view, out.view, group_size(in, factors), call.queue());
   return out.tensor;
 }
 
@@ -72,12 +66,12 @@ std::tuple<Tensor, Tensor> scale_groups_backward(const Tensor& grad, const Tenso
   const Stack incoming = matching(call, grad, "grad", in.view.dtype, shape_of(x));
   const Stack grad_x = fresh(call, shape_of(x), in.view.dtype);
   const Stack grad_scales = fresh(call, shape_of(scales), in.view.dtype);
-  GroupDot<true> op{groups_of(incoming.view, factors.columns(), group_size(in, factors))};
+  Groups op = groups_of(incoming.view, factors.columns(), group_size(in, factors));
   op.b = in.view;
   op.out = grad_x.view;
   op.result = flattened(grad_scales.view);
   op.given = factors.view;
-  for_each_group(op, call.queue());
+  group_dots(op, call.queue());
   return {grad_x.tensor, grad_scales.tensor};
 }
 
@@ -91,12 +85,12 @@ Tensor diag_matmul(const Tensor& a, const Tensor& b, bool wide) {
   // A row that is a group has one thread block at most, so a few very long rows are better cut in parts.
   const bool few_and_long = left.count() * left.rows() < 64 && left.columns() > (1 << 16);
   if (left.columns() > 0 && (lies_along_columns(left.view) || lies_along_columns(flipped) || few_and_long)) {
-    diag_matmul_by_squares({left.view, flipped, out.view}, call);
+    diag_matmul_by_squares(left.view, flipped, out.view, call);
   } else {
-    GroupDot<false> op{groups_of(left.view, 1, left.columns())};
+    Groups op = groups_of(left.view, 1, left.columns());
     op.b = flipped;
     op.result = flattened(out.view);
-    for_each_group(op, call.queue());
+    group_dots(op, call.queue());
   }
   return out.tensor;
 }
@@ -115,11 +109,11 @@ Tensor diag_matmul_backward(const Tensor& grad, const Tensor& like, const Tensor
       fresh(call, flip ? shape_of(other, 2, {in.columns(), in.rows()}) : shape_of(other), in.view.dtype);
   const Reals source = flip ? transposed(in.view) : in.view;
   if (lies_along_columns(source)) {
-    for_each_cell(ScaleSquares{source, factors.reals(), out.view, !flip}, call.queue());
+    scale_squares(source, factors.reals(), out.view, !flip, call.queue());
   } else {
     Reals scales = flip ? transposed(factors.reals()) : factors.reals();
     if (flip) scales.strides[1] = 0;
-    for_each_cell(ScaleGroups{source, scales, out.view, Divisor(flip ? 1 : in.columns())}, call.queue());
+    scale_groups(source, scales, out.view, flip ? 1 : in.columns(), call.queue());
   }
   return flip ? torch::stable::transpose(out.tensor, last - 1, last) : out.tensor;
 }
@@ -132,7 +126,7 @@ TORCHEXT_OPERATORS({"_group_pnorm_forward(Tensor x, SymInt group_size, float p) 
                    {"_group_pnorm_backward(Tensor grad, Tensor x, SymInt group_size, float p) -> Tensor",
                     TORCH_BOX(torchext::matrix::pnorm_backward)},
                    {"_scale_groups_forward(Tensor x, Tensor scales) -> Tensor",
-                    TORCH_BOX(torchext::matrix::scale_groups)},
+                    TORCH_BOX(torchext::matrix::scale_groups_forward)},
                    {"_scale_groups_backward(Tensor grad, Tensor x, Tensor scales) -> (Tensor, Tensor)",
                     TORCH_BOX(torchext::matrix::scale_groups_backward)},
                    {"_diag_matmul_forward(Tensor a, Tensor b, bool wide) -> Tensor",

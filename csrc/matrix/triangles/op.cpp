@@ -52,8 +52,7 @@ Tensor map(const Tensor& x, int64_t from, int64_t to, double factor) {
   if (op.in.upper || op.out.upper || factor != 1) {
     map_triangles(op, call.queue());
   } else {
-    for_each_cell(CopyLower{op.in, op.out.packed ? transposed(op.out.view) : op.out.view, op.out.packed},
-                  call.queue());
+    copy_lower(op.in, op.out.packed ? transposed(op.out.view) : op.out.view, op.out.packed, call.queue());
   }
   return result;
 }
@@ -63,7 +62,7 @@ Tensor diagonal(const Tensor& packed) {
   const int64_t side = packed_side(call, packed);
   Tensor result = call.empty(shape_of(packed, 1, {side}), dtype_of(packed));
   const Stack in(packed);
-  for_each_cell(ReadDiagonal{in.view, Stack(result).view}, call.queue());
+  read_diagonal(in.view, Stack(result).view, call.queue());
   return result;
 }
 
@@ -72,19 +71,17 @@ Tensor diagonal_backward(const Tensor& grad, const Tensor& packed) {
   const int64_t side = packed_side(call, packed);
   const Stack in = matching(call, grad, "grad", dtype_of(packed), shape_of(packed, 1, {side}));
   Tensor result = empty_like(call, packed);
-  spread_diagonal({in.view, Cells(in.count(), in.rows(), side), flattened(Stack(result).view),
-                   Divisor(triangle_size(side)), Divisor(static_cast<int64_t>(result.element_size())),
-                   zeros_for(result, SpreadDiagonal::kPackets)},
+  spread_diagonal(in.view, flattened(Stack(result).view), static_cast<int64_t>(result.element_size()),
                   call.queue());
   return result;
 }
 
-Tensor update_diagonal(const Tensor& packed, double scale, double shift) {
+Tensor updated_diagonal(const Tensor& packed, double scale, double shift) {
   const Call call(packed, "packed");
   packed_side(call, packed);
   Tensor result = empty_like(call, packed);
   const Stack in(packed);
-  for_each_cell(UpdateDiagonal{in.view, Stack(result).view, scale, shift}, call.queue());
+  update_diagonal(in.view, Stack(result).view, scale, shift, call.queue());
   return result;
 }
 
@@ -98,4 +95,4 @@ TORCHEXT_OPERATORS({"_map_triangles(Tensor x, int source, int target, float fact
                    {"_packed_diagonal_backward(Tensor grad, Tensor packed) -> Tensor",
                     TORCH_BOX(torchext::matrix::diagonal_backward)},
                    {"_update_packed_diagonal(Tensor packed, float scale, float shift) -> Tensor",
-                    TORCH_BOX(torchext::matrix::update_diagonal)})
+                    TORCH_BOX(torchext::matrix::updated_diagonal)})

@@ -1,1 +1,0 @@
-#include "matrix/elementwise/steps.h"
