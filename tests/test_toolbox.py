@@ -1,10 +1,12 @@
 """The C++ toolbox of csrc/parallel, against NumPy."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 
-import torchext  # noqa: F401
+from torchext import align, matrix
 
 toolbox = torch.ops.torchext_toolbox
 # Around a warp, and past the sizes at which the GPU changes its method and the CPU starts its threads.
@@ -90,3 +92,28 @@ def test_atomics_lose_no_update(device, dtype, low, high):
     words = torch.tensor([0, 1000, -1000], dtype=dtype, device=device)
     toolbox.update_(words, values.to(device, dtype))
     assert words.tolist() == [values.sum().item(), low, high - 1]
+
+
+@pytest.mark.cuda
+def test_threads_launch_one_kernel_with_different_amounts_of_shared_memory():
+    def agrees(symbols):
+        """A warp's profile takes a kilobyte for each symbol."""
+        random = torch.Generator().manual_seed(symbols)
+        a, b = torch.randint(symbols, (2, 4, 40), generator=random)
+        options = {"matrix": torch.randint(-3, 5, (symbols, symbols), generator=random), "gap_open": 4}
+        expected = align.local_score(a, b, **options)
+        a, b = a.cuda(), b.cuda()
+        return (torch.stack([align.local_score(a, b, **options) for _ in range(200)]).cpu() == expected).all()
+
+    with ThreadPoolExecutor() as pool:
+        assert all(pool.map(agrees, [44, 50, 56, 63]))
+
+
+@pytest.mark.cuda
+def test_the_integer_results_of_bad_items_do_not_cancel():
+    a = torch.zeros(2, 3, dtype=torch.int64, device="cuda")
+    bad = torch.tensor([4, 9], device="cuda")
+    counts = align.error_counts(a, a, bad)
+    argmax = matrix.frame_cross_entropy(a.float(), bad)[1]
+    for result in (align.edit_distance(a, a, bad), align.local_score(a, a, bad), counts.insertions, argmax):
+        assert result.sum().item() == -(2**41)

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
+#include <string_view>
 #include <utility>
 
 // Functions that pass 32-byte vectors are all inlined into with_avx2, so their calling convention is moot.
@@ -13,7 +15,14 @@ constexpr int kNarrowBytes = 16;
 constexpr int kWideBytes = 32;
 
 // TORCHEXT_PORTABLE=1 makes it false, so that tests reach both widths.
-bool use_wide_vectors();
+inline bool use_wide_vectors() {
+#ifdef __x86_64__
+  const char* portable = std::getenv("TORCHEXT_PORTABLE");
+  return __builtin_cpu_supports("avx2") && (portable == nullptr || std::string_view(portable) != "1");
+#else
+  return false;
+#endif
+}
 
 template <class T, int kBytes>
 struct VectorOf {
