@@ -38,7 +38,7 @@ def lock(path: StrPath, wait: bool = True) -> Iterator[bool]:
 
     with ExitStack() as stack:
         try:
-            stack.enter_context(filelock.FileLock(path, timeout=-1 if wait else 0, thread_local=False))
+            stack.enter_context(filelock.FileLock(path, -1 if wait else 0, 0o600, thread_local=False))
             held = True
         except (OSError, NotImplementedError):
             held = False

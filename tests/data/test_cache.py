@@ -243,9 +243,15 @@ def test_where_the_cache_is(tmp_path, sources, monkeypatch, spool):
     monkeypatch.setenv("HOME", str(sources["features"]))
     found = dataset(tmp_path, **sources, cache_dir=None)
     check(found)
-    assert {path.stat().st_mode & 0o777 for path in spool.glob("*.partial")} == {0o600}
+    assert {path.stat().st_mode & 0o777 for path in spool.iterdir()} == {0o600}
     del found
     assert list(spool.iterdir()) == []
+
+    spool.rmdir()
+    with pytest.raises(OSError, match=r"spool .*TMPDIR"):
+        dataset(tmp_path, **sources, cache_dir=None)
+    with pytest.warns(UserWarning, match="every epoch parses"):
+        check(dataset(tmp_path, lattices=write(tmp_path, "lattices"), cache_dir=None))
 
 
 def test_entries_go_with_their_sources_or_when_long_unused(tmp_path, sources, monkeypatch):

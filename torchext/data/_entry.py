@@ -36,7 +36,7 @@ class CannotWrite(OSError):
     """A fault of the folder, and not of the source."""
 
 
-def cannot_write(folder: Path, error: OSError, remedy: str = "cache_dir or TORCHEXT_CACHE") -> CannotWrite:
+def cannot_write(folder: object, error: OSError, remedy: str = "cache_dir or TORCHEXT_CACHE") -> CannotWrite:
     problem = f"cannot write the dataset's cache in {folder} ({error.strerror})"
     return CannotWrite(error.errno, f"{problem}: choose another folder with {remedy}")
 
@@ -114,7 +114,10 @@ def write(path: Path, about: object, build: Build, **remedy: str) -> tuple[Entry
 def write_temporary(build: Build) -> tuple[Entry, bytes]:
     """An entry outside the cache, which lasts as long as its object does in this process."""
     with ExitStack() as stack:
-        path = stack.enter_context(temporary(Path(tempfile.gettempdir())))
+        try:
+            path = stack.enter_context(temporary(Path(tempfile.gettempdir())))
+        except OSError as error:
+            raise cannot_write(tempfile.tempdir or "a temporary folder", error, "TMPDIR") from None
         entry, index = write(path, None, build, remedy="TMPDIR")
         weakref.finalize(entry, stack.pop_all().close)
     return entry, index

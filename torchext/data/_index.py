@@ -24,10 +24,10 @@ _PART_LINES = 1000
 
 
 def _classify(origin: Origin) -> tuple[Origin, Access]:
-    if not (isinstance(origin, File) and os.path.isfile(origin.name)):
+    if not (isinstance(origin, File) and os.path.isfile(path := os.path.realpath(origin.name))):
         return origin, Access.ONCE
     with origin.open() as stream:
-        return File(os.path.realpath(origin.name)), Access.SEQUENTIAL if stream.gzipped else Access.DIRECT
+        return File(path), Access.SEQUENTIAL if stream.gzipped else Access.DIRECT
 
 
 def _script_parts(table: Table, allow_commands: bool) -> Iterator[tuple[list[int], Lines, Access]]:
