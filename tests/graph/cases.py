@@ -6,7 +6,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tests.graph.samples import PDFS, build, random_spec
 from tests.promises import Case
 from torchext import GraphBatch, graph, lattice
-from torchext.structures._graph_plan import LEAST_ARCS
+from torchext.structures._graph_tables import LEAST_ARCS
 
 # Large enough for the rescaled sweep, which the float64 results then check.
 DENOMINATOR = random_spec(99, 40, LEAST_ARCS)

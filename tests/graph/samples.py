@@ -33,6 +33,18 @@ def random_spec(seed, states=5, extra=6):
     )
 
 
+def mixed_spec(seed, states=40):
+    """With a hub, lists of many sizes, states that one pdf enters, and a pdf that no arc has."""
+    rng = random.Random(seed)
+    spec = random_spec(seed, states, 5 * states)
+    for state, count in enumerate([1100, 70, 33, 17]):
+        for _ in range(count):
+            other, pdf, score = rng.randrange(states), rng.randrange(PDFS), -5 * rng.random()
+            spec.arcs.extend([(other, state, pdf, score, [], 1), (state, other, pdf, score, [], 1)])
+    arcs = [(r, s, s % PDFS if s % 3 == 1 else pdf, *rest) for r, s, pdf, *rest in spec.arcs]
+    return spec._replace(arcs=[(r, s, PDFS if pdf == 2 else pdf, *rest) for r, s, pdf, *rest in arcs])
+
+
 def build(spec):
     sources, targets, pdfs, scores, words, phones = zip(*spec.arcs, strict=True) if spec.arcs else [()] * 6
     return Graph.from_arcs(

@@ -13,7 +13,6 @@ import torch
 
 from torchext import Graph, GraphBatch, graph, lattice
 from torchext.graph import Lexicon, decoding_graph, denominator_graph, numerator_graph
-from torchext.io import FormatError, read_lexicon
 
 #: "A BA" can be said as a b a in two ways, and NOISE sounds like the optional silence.
 WORDS = {"A": [["a"], ["a", "b"]], "BA": [["b", "a"], ["a"]], "NOISE": [["SIL"]], "UNUSED": [["c"]]}
@@ -230,26 +229,3 @@ def test_manuals_example():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(Lexicon(WORDS))
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_read_lexicon(encoding):
-    text = ";;; a note\r\nA  a\r\n\r\n\"É'\te 1\nA(2) a b # rare\n(1) p\n#SIGN s"
-    assert read_lexicon(io.BytesIO(text.encode(encoding))) == {
-        "A": [["a"], ["a", "b"]],
-        "\"É'": [["e", "1"]],
-        "(1)": [["p"]],
-        "#SIGN": [["s"]],
-    }
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        (b"A a\nB\n", "line 2: expected phones after 'B', got none"),
-        (b"A a\n\0\0", "line 2: .*binary"),
-    ],
-)
-def test_bad_lexicon(data, message):
-    with pytest.raises(FormatError, match=message):
-        read_lexicon(io.BytesIO(data))

@@ -6,14 +6,12 @@ import subprocess
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchext
 from tests.checks import assert_near, assert_same_bits
 from tests.graph.samples import PDFS, build, random_spec
 from tests.reference.graph import Spec
 from torchext import Graph, GraphBatch, graph, lattice
-from torchext.graph import _make_lattices, _prune
 
 LENGTHS = [11, 0, 4, 17, 1]
 
@@ -68,17 +66,6 @@ def test_every_edge(device, shared, beam):
     # No edge is dead.
     made = graph.make_lattices(scores, graphs, lengths, beam=beam)
     assert (lattice.edge_posteriors(None, made) > 0).all()
-
-
-@pytest.mark.parametrize("shared", [False, True])
-def test_rounds_and_threads_change_nothing(device, shared, monkeypatch):
-    _, arguments = problem(device, shared)
-    expected = graph.make_lattices(*arguments, beam=5.0).tensors()
-    monkeypatch.setattr(_prune, "ROUND_ARCS", 1)
-    monkeypatch.setattr(_make_lattices, "_EDGES_PER_THREAD", 1)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    with torch.inference_mode():
-        assert_same_bits(graph.make_lattices(*arguments, beam=5.0).tensors(), expected)
 
 
 def test_words_after_the_last_frame(device):
@@ -155,52 +142,25 @@ def test_batches_of_new_sizes_do_not_recompile(device):
     assert len(compilations) <= 2
 
 
-class Recorder(TorchDispatchMode):
-    """Counts the operations up to the first on the host's lattices, and finds their largest result."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = self.largest = 0
-        self.on_host = False
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        self.on_host |= function is torch.ops.aten.split_with_sizes.default
-        self.calls += not self.on_host
-        if isinstance(result, torch.Tensor) and not function.is_view:
-            self.largest = max(self.largest, result.numel())
-        return result
+@pytest.mark.cuda
+def test_memory_is_not_arcs_times_frames():
+    arcs, frames = 20_000, 400
+    hub = Graph.from_arcs([0] * arcs, [0] * arcs, [0] * arcs, -torch.arange(arcs), final={0: 0.0}).to("cuda")
+    scores, lengths = torch.zeros(1, frames, 1, device="cuda"), torch.tensor([frames], device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert graph.make_lattices(scores, hub, lengths, beam=2.5).num_edges == 3 * frames + 2
+    assert torch.cuda.max_memory_allocated() - before < arcs * frames / 2
 
 
-def test_launches_do_not_grow_with_the_batch(device):
-    calls = []
-    for items in (5, 40):
-        _, arguments = problem(device, items=items)
-        with Recorder() as recorder:
-            graph.make_lattices(*arguments)
-        assert recorder.on_host
-        calls.append(recorder.calls)
-    assert calls[0] == calls[1]
-
-
-def test_memory_is_not_arcs_times_frames(device, monkeypatch):
-    monkeypatch.setattr(_prune, "ROUND_ARCS", 4000)
-    arcs, frames = 2000, 40
-    hub = Graph.from_arcs([0] * arcs, [0] * arcs, [0] * arcs, -torch.arange(arcs), final={0: 0.0}).to(device)
-    scores, lengths = torch.zeros(1, frames, 1, device=device), torch.tensor([frames], device=device)
-    with Recorder() as recorder:
-        made = graph.make_lattices(scores, hub, lengths, beam=2.5)
-    assert made.num_edges == 3 * frames + 2
-    assert recorder.largest <= 4000 + arcs
-
-
-@pytest.mark.parametrize("limit", ["MOST_EDGES", "MOST_BATCH_EDGES"])
-def test_the_limits_count_the_arcs_that_are_kept(device, monkeypatch, limit):
-    _, arguments = problem(device)
-    monkeypatch.setattr(_prune, limit, sum(LENGTHS))
-    assert graph.make_lattices(*arguments, beam=0).lengths.tolist() == LENGTHS
-    with pytest.raises(ValueError, match="beam: expected one that keeps at most"):
-        graph.make_lattices(*arguments, beam=math.inf)
+def test_the_limit_counts_the_edges_that_are_kept(device):
+    """An arc of 2^14 words takes as many edges."""
+    words = [[1], [1] * 2**14]
+    loops = Graph.from_arcs([0, 0], [0, 0], [0, 0], [0, -1], final={0: 0}, words=words).to(device)
+    arguments = torch.zeros(1, 2**12, 1, device=device), loops, torch.tensor([2**12], device=device)
+    assert graph.make_lattices(*arguments, beam=0.5).num_edges == 2**12 + 2
+    with pytest.raises(ValueError, match="beam: expected one that keeps at most 67108864 edges of an item"):
+        graph.make_lattices(*arguments, beam=2)
 
 
 def test_a_bad_length_raises_on_every_device(device):

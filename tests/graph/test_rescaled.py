@@ -7,30 +7,18 @@ import pytest
 import torch
 
 from tests.checks import assert_near, assert_same_bits
-from tests.graph.samples import PDFS, build, random_spec
+from tests.graph.samples import PDFS, build, mixed_spec, random_spec
 from tests.graph.test_sums import compare
 from tests.reference import graph as reference
 from tests.reference.graph import Spec
 from torchext import Graph, GraphBatch, graph
-from torchext.structures import _graph_plan
+from torchext.structures import _graph_tables
 from torchext.structures._graph_tables import GraphTables
 
 
 @pytest.fixture(autouse=True)
 def plan_every_graph(monkeypatch):
-    monkeypatch.setattr(_graph_plan, "LEAST_ARCS", 1)
-
-
-def mixed_spec(seed, states=40):
-    """With a hub, lists of many sizes, states that one pdf enters, and a pdf that no arc has."""
-    rng = random.Random(seed)
-    spec = random_spec(seed, states, 5 * states)
-    for state, count in enumerate([1100, 70, 33, 17]):
-        for _ in range(count):
-            other, pdf, score = rng.randrange(states), rng.randrange(PDFS), -5 * rng.random()
-            spec.arcs.extend([(other, state, pdf, score, [], 1), (state, other, pdf, score, [], 1)])
-    arcs = [(r, s, s % PDFS if s % 3 == 1 else pdf, *rest) for r, s, pdf, *rest in spec.arcs]
-    return spec._replace(arcs=[(r, s, PDFS if pdf == 2 else pdf, *rest) for r, s, pdf, *rest in arcs])
+    monkeypatch.setattr(_graph_tables, "LEAST_ARCS", 1)
 
 
 def was_rescaled(scores, shared, lengths, **options):

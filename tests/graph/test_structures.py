@@ -13,7 +13,7 @@ import torchext
 from tests.checks import assert_same_bits
 from tests.graph.samples import PDFS, build, random_spec
 from torchext import Graph, GraphBatch, graph
-from torchext.nn._graph import GraphBuffer
+from torchext.nn import GraphBuffer, LatticeFreeMMILoss
 
 LEXICON = {"ONE": [["W", "AH", "N"]], "TWO": [["T", "UW"]]}
 
@@ -27,6 +27,23 @@ def test_a_score_that_is_no_log_probability_is_refused(value):
     for name, given in (("scores", [0.0, value]), ("final", value), ("initial", value)):
         with pytest.raises(ValueError, match=f"{name}: expected finite scores or -inf, got {value}"):
             loop(**{name: given})
+
+
+def test_a_parameter_is_not_detached_silently():
+    learned = torch.nn.Parameter(torch.zeros(2))
+    for call in (
+        lambda: loop(learned),
+        lambda: loop(list(learned)),
+        lambda: loop(final=learned[0]),
+        lambda: loop(initial=learned[0]),
+        lambda: LatticeFreeMMILoss(log_prior=learned),
+    ):
+        with pytest.raises(ValueError, match="gradient"):
+            call()
+    for function in (graph.log_partition, graph.posteriors, lambda *a, **k: graph.best_path(*a, **k).score):
+        result = function(torch.zeros(1, 3, 2), loop(), torch.tensor([3]), log_prior=learned)
+        with pytest.raises(RuntimeError, match="the gradient of log_prior is not supported"):
+            result.sum().backward()
 
 
 def test_a_transcript_splits_at_ascii_white_space_only():

@@ -12,7 +12,7 @@ from tests.lattice import samples as lattices
 from tests.raw.memory import Held
 from tests.test_promises import CASES, flatten, inputs_of, operator_of, with_leaves
 from torchext import align, lattice
-from torchext.structures._graph_plan import LEAST_ARCS
+from torchext.structures._graph_tables import LEAST_ARCS
 
 #: By the name in torch.ops.torchext, with the overload if that is not the default.
 SCHEMAS = {

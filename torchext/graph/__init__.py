@@ -1,10 +1,12 @@
 """Sums over the paths of graphs: lattice-free losses, CTC, forced alignment and lattice making."""
 
 from torchext.graph._best_path import best_path
-from torchext.graph._builders import Lexicon, decoding_graph, denominator_graph, numerator_graph
-from torchext.graph._ctc import ctc_graphs
+from torchext.graph._builders import decoding_graph, denominator_graph, numerator_graph
+from torchext.graph._ctc_graphs import ctc_graphs
+from torchext.graph._lexicon import Lexicon
 from torchext.graph._make_lattices import make_lattice_list, make_lattices
-from torchext.graph._sums import log_partition, mmi_loss, posteriors, smbr_loss
+from torchext.graph._posteriors import posteriors
+from torchext.graph._sums import log_partition, mmi_loss, smbr_loss
 from torchext.structures import BestPath, FormatError, Graph, GraphBatch
 
 __all__ = [

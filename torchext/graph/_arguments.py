@@ -1,21 +1,48 @@
 """The arguments that all graph functions share."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from torchext._ops.scoring import optional_tensor, require_scores
+from torchext._ops.arguments import number, optional_tensor, ranked
 from torchext.structures import Graph, GraphBatch
 from torchext.structures._graph_tables import GraphTables
 
 #: One graph that the batch shares, a graph for each item, or the `tensors()` of either.
 Graphs = Graph | GraphBatch | Sequence[Tensor]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 SCORING_SCHEMA = "float acoustic_scale=1.0, Tensor? log_prior=None"
 
+_GRAPHS = "one `Graph` for all items, or a `GraphBatch` of B, on the device of `scores`."
+_MEANINGS = {
+    "scores": "`[B, T, V]`, the network's log score of each pdf at each frame. -inf rules it out.",
+    "graphs": _GRAPHS,
+    "denominator": f"the competing paths: {_GRAPHS}",
+    "numerators": f"the correct paths: {_GRAPHS}",
+    "targets": "`[B, T]`, each frame's correct pdf, padded with -100. An `Alignment` must end where\n"
+    "        `lengths` says. An item whose targets are all padding has no path.",
+    "lengths": "`[B]`, each item's frames, on the device of `scores`.",
+    "beam": "how far below the best path's score a path may be. `math.inf` keeps all.",
+    "leaky_hmm": "between frames a path may restart, at this many times the initial probability.",
+    "acoustic_scale": "multiplies `scores - log_prior`, and none of the graph's scores.",
+    "log_prior": "`[V]`, subtracted from each frame's scores. -inf rules its pdf out. It gets no gradient.",
+    "reduction": '"none" gives `[B]`, "sum" their sum, and "mean" that over the total of frames.',
+    "zero_infinity": "leaves out the items that have no path, whose loss is otherwise +inf.",
+}
+
+
+def with_arguments(function: Function) -> Function:
+    """Adds each argument's shape and meaning to the docstring."""
+    lines = (f"    {name}: {_MEANINGS[name]}" for name in inspect.signature(function).parameters)
+    function.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), "", "Args:", *lines])
+    return function
+
 
 def tensors_of(graphs: Graphs, scores: Tensor, name: str) -> list[Tensor]:
-    if isinstance(graphs, GraphBatch) and scores.dim() == 3 and len(graphs) != scores.shape[0]:
+    if isinstance(graphs, GraphBatch) and len(graphs) != scores.shape[0]:
         raise ValueError(
             f"{name}: expected {scores.shape[0]} graphs, one for each item of scores, got {len(graphs)}"
         )
@@ -33,12 +60,18 @@ def tensors_of(graphs: Graphs, scores: Tensor, name: str) -> list[Tensor]:
 
 
 def frame_inputs(
-    scores: Tensor, graphs: Graphs, lengths: Tensor, log_prior: Tensor | None, name: str = "graphs"
-) -> tuple[Tensor, list[Tensor], Tensor, Tensor | None]:
-    """The first four inputs of the graphs' native operators."""
-    require_scores(scores)
+    scores: Tensor,
+    graphs: Graphs,
+    lengths: Tensor,
+    log_prior: Tensor | None,
+    acoustic_scale: float,
+    name: str = "graphs",
+) -> tuple[Tensor, list[Tensor], Tensor, Tensor | None, float]:
+    """The first inputs of the graphs' native operators."""
+    ranked(scores, "scores", 3, "[B, T, V]")
     if not isinstance(lengths, Tensor):
         raise TypeError(
             f"lengths: expected a [B] tensor on the device of scores, got {type(lengths).__name__}"
         )
-    return scores, tensors_of(graphs, scores, name), lengths, optional_tensor(log_prior, "log_prior")
+    scoring = optional_tensor(log_prior, "log_prior"), number(acoustic_scale, "acoustic_scale")
+    return scores, tensors_of(graphs, scores, name), lengths, *scoring

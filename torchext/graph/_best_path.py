@@ -1,21 +1,18 @@
 """The best path through a graph: forced alignment, or Viterbi decoding."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from torchext._ops.autograd import apply
-from torchext._ops.library import native, publish
-from torchext._ops.scoring import call_naming_items, constant, prior_gradient, result_dtype
-from torchext.graph._arguments import SCORING_SCHEMA, Graphs, frame_inputs
+from torchext._ops import naming_items, native, publish
+from torchext._ops.arguments import wide
+from torchext.graph._arguments import SCORING_SCHEMA, Graphs, frame_inputs, with_arguments
 from torchext.structures import BestPath
 from torchext.structures._batch import SIZE_BIAS
 from torchext.structures._graph_tables import GraphTables
 
 
 @native
-def _graph_best_path(scores: Tensor, graphs: list[Tensor], *others: Any) -> tuple[Tensor, ...]:
+def _graph_best_path(scores: Tensor, graphs: list[Tensor]) -> tuple[Tensor, ...]:
     items, frames, _ = scores.shape
     tables = GraphTables(*graphs)
     words = (
@@ -23,38 +20,20 @@ def _graph_best_path(scores: Tensor, graphs: list[Tensor], *others: Any) -> tupl
     )
     shapes = [(items, frames), (items, words), (items, words), (items,)]
     return (
-        scores.new_empty(items, dtype=result_dtype(scores)),
+        scores.new_empty(items, dtype=wide(scores.dtype)),
         *(scores.new_empty(shape, dtype=torch.int64) for shape in shapes),
     )
 
 
-class _BestPath(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        scores: Tensor, graphs: list[Tensor], lengths: Tensor, log_prior: Tensor | None, scale: float
-    ) -> Any:
-        return _graph_best_path(scores, graphs, lengths, log_prior, scale)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.save_for_backward(inputs[0], inputs[3], output[1])
-        ctx.scale = inputs[4]
-        ctx.mark_non_differentiable(*output[1:])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> Any:
-        scores, log_prior, pdfs = ctx.saved_tensors
-        on_path = pdfs[:, :, None] == torch.arange(scores.shape[2], device=pdfs.device)
-        grad_scores = torch.where(on_path, (ctx.scale * grad).to(scores.dtype)[:, None, None], 0)
-        return (
-            grad_scores,
-            None,
-            None,
-            prior_gradient(grad, log_prior) if ctx.needs_input_grad[3] else None,
-            None,
-        )
+@_graph_best_path.gradient("scores", results=BestPath._fields)
+def _best_path_gradient(
+    grad: Tensor, pdfs: Tensor, acoustic_scale: float, scores_shape: torch.Size, scores_dtype: torch.dtype
+) -> Tensor:
+    on_path = pdfs[:, :, None] == torch.arange(scores_shape[2], device=pdfs.device)
+    return torch.where(on_path, (acoustic_scale * grad).to(scores_dtype)[:, None, None], 0)
 
 
+@with_arguments
 def best_path(
     scores: Tensor,
     graphs: Graphs,
@@ -68,10 +47,8 @@ def best_path(
     Among equal paths it takes the lowest first state, then the earlier arc where they part. The words are
     `[B, W]`, with room for the most that T arcs could carry. The score is differentiable.
     """
-    inputs = frame_inputs(scores, graphs, lengths, log_prior)
-    return BestPath(
-        *call_naming_items((graphs,), apply, _BestPath, *inputs, constant(acoustic_scale, "acoustic_scale"))
-    )
+    inputs = frame_inputs(scores, graphs, lengths, log_prior, acoustic_scale)
+    return BestPath(*naming_items((graphs,), _graph_best_path, *inputs))
 
 
 publish(

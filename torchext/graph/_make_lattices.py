@@ -1,92 +1,30 @@
-"""Lattices from a graph: the device prunes, and the host prepares what is left."""
+"""Lattices from a graph, made on its device."""
 
-import math
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchext._ops.library import LIBRARY, native, publish
-from torchext._ops.scoring import call_naming_items, constant
-from torchext.graph._arguments import SCORING_SCHEMA, Graphs, frame_inputs
-from torchext.graph._prune import Pruned, Pruner
+from torchext._ops import host_operator, naming_items, publish
+from torchext._ops.arguments import number
+from torchext._ops.library import LIBRARY
+from torchext.graph._arguments import SCORING_SCHEMA, Graphs, frame_inputs, with_arguments
 from torchext.structures import GraphBatch, Lattice, LatticeBatch
-from torchext.structures._batch import SIZE_BIAS, UNLABELLED
-from torchext.structures._graph_tables import GraphTables
+from torchext.structures._batch import UNLABELLED
 from torchext.structures.lattice import LatticeArrays
 
-# Preparing this many edges takes about ten times as long as starting a thread.
-_EDGES_PER_THREAD = 10_000
+_graph_prune = host_operator("_graph_prune")
 
 
-@native
-def _graph_best_scores(scores: Tensor, graphs: list[Tensor], *others: Any) -> tuple[Tensor, Tensor]:
-    items, frames, _ = scores.shape
-    tables = GraphTables(*graphs)
-    width = tables.states.shape[1] * (items if tables.graphs.shape[1] == 1 else 1)
-    return scores.new_empty(2, frames + 1, width, dtype=torch.float64), scores.new_empty(
-        items, 2, dtype=torch.float64
-    )
-
-
-def _require_intact(tables: GraphTables) -> None:
-    """The sweeps survive damaged tables, but PyTorch's indexing would not, so this checks the lists' ends."""
-    damaged = []
-    for ends, entries, spare in (
-        (tables.graphs[0], tables.states, 0),
-        (tables.graphs[2], tables.finals, 0),
-        (tables.states[1], tables.arcs, 0),
-        (tables.arcs[7], tables.arc_words, SIZE_BIAS),
-        (tables.finals[1], tables.final_words, SIZE_BIAS),
-    ):
-        bounds = torch.nn.functional.pad(ends, (1, 0))
-        damaged += [(bounds[1:] < bounds[:-1]).any(), bounds[-1] != entries.shape[1] - spare]
-    if torch.stack(damaged).any():
-        raise ValueError(
-            "graphs: expected the list that a batch's tensors() returns, got one that differs from it"
-        )
-
-
-def _prepare(pruned: Pruned, has_phones: bool) -> list[Lattice]:
-    """Copies the edges to the host, where as many threads as PyTorch uses share the items."""
-    counts = torch.stack(pruned[1:]).tolist()
-    sizes = counts[1]
-    columns = [column.cpu().split(sizes) for column in pruned.edges[: None if has_phones else -1]]
-    steps = torch.arange(1, max(sizes) + 1, dtype=torch.int32, device="cpu")
+def _make_items(*inputs: Any) -> list[Lattice]:
+    states, edges, _, *fields = _graph_prune(*inputs)
+    columns = [x.cpu().split(edges.tolist()) if x.dim() == 1 else [None] * len(edges) for x in fields]
     items = []
-    for states, size, starts, arcs, *parts in zip(*counts, *columns, strict=True):
-        frame_ends = (steps[:size] - starts).clamp_(0, arcs)
-        labels = (part[starts : starts + arcs] for part in parts[5:])
-        fields: list[Any] = [states if size else 0, *parts[:5], frame_ends, *labels]
-        items.append(LatticeArrays(*fields))
-
-    threads = min(torch.get_num_threads(), len(items), sum(sizes) // _EDGES_PER_THREAD)
-    if threads < 2:
-        return [Lattice(arrays) for arrays in items]
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(Lattice, items))
-
-
-def _make_items(
-    scores: Tensor, graphs: list[Tensor], lengths: Tensor, log_prior: Tensor | None, scale: float, beam: float
-) -> list[Lattice]:
-    if not beam >= 0:
-        raise ValueError(f"beam: expected 0 or more, got {beam}")
-    sweeps, totals = _graph_best_scores(scores, graphs, lengths, log_prior, scale)
-    bests = totals[:, 0].tolist()
-    for item, (best, length) in enumerate(zip(bests, lengths.tolist(), strict=True)):
-        if not 0 <= length <= scores.shape[1]:
-            raise ValueError(f"lengths: expected 0 to {scores.shape[1]} frames, got {length} for item {item}")
-        if not best < math.inf:
-            raise ValueError(f"scores: expected a finite best path, got {best} for item {item}")
-    if all(best == -math.inf for best in bests):
-        return [Lattice.from_edges([], [], [])] * len(bests)
-    tables = GraphTables(*graphs)
-    _require_intact(tables)
-    pruned = Pruner(scores, tables, lengths, log_prior, scale, sweeps, totals[:, 0], beam).edges()
-    del sweeps
-    return _prepare(pruned, len(tables.has_phones) > SIZE_BIAS)
+    for count, *parts in zip(states.tolist(), *columns, strict=True):
+        timed = parts[5] >= 0
+        labels = (None if part is None else part[timed] for part in parts[5:])
+        items.append(Lattice(LatticeArrays(count, *parts[:5], timed.cumsum(0).int(), *labels)))
+    return items
 
 
 def _make_tensors(scores: Tensor, *others: Any) -> list[Tensor]:
@@ -112,9 +50,18 @@ LIBRARY.impl("_graph_make_lattices", _make_tensors, "CompositeExplicitAutograd")
 torch.library.register_fake("torchext::_graph_make_lattices", _fake_tensors, lib=LIBRARY)
 
 
-def _detached(scores: Tensor, graphs: Graphs, lengths: Tensor, log_prior: Tensor | None) -> tuple[Any, ...]:
-    scores, tensors, lengths, log_prior = frame_inputs(scores, graphs, lengths, log_prior)
-    return scores.detach(), tensors, lengths, None if log_prior is None else log_prior.detach()
+def _detached(
+    scores: Tensor, graphs: Graphs, lengths: Tensor, log_prior: Tensor | None, scale: float, beam: float
+) -> tuple[Any, ...]:
+    scores, tensors, lengths, log_prior, scale = frame_inputs(scores, graphs, lengths, log_prior, scale)
+    return (
+        scores.detach(),
+        tensors,
+        lengths,
+        None if log_prior is None else log_prior.detach(),
+        scale,
+        number(beam, "beam"),
+    )
 
 
 def _operator(
@@ -127,10 +74,11 @@ def _operator(
     log_prior: Tensor | None = None,
 ) -> Any:
     return torch.ops.torchext._graph_make_lattices(
-        *_detached(scores, graphs, lengths, log_prior), constant(acoustic_scale, "acoustic_scale"), beam
+        *_detached(scores, graphs, lengths, log_prior, acoustic_scale, beam)
     )
 
 
+@with_arguments
 def make_lattices(
     scores: Tensor,
     graphs: Graphs,
@@ -153,6 +101,7 @@ def make_lattices(
     return LatticeBatch.from_lattices(items, keys).to(scores.device)
 
 
+@with_arguments
 def make_lattice_list(
     scores: Tensor,
     graphs: Graphs,
@@ -163,8 +112,8 @@ def make_lattice_list(
     log_prior: Tensor | None = None,
 ) -> list[Lattice]:
     """The lattices of `make_lattices` one by one, on the host, to store, write or look into."""
-    inputs = *_detached(scores, graphs, lengths, log_prior), constant(acoustic_scale, "acoustic_scale"), beam
-    items: list[Lattice] = call_naming_items((graphs,), _make_items, *inputs)
+    inputs = _detached(scores, graphs, lengths, log_prior, acoustic_scale, beam)
+    items: list[Lattice] = naming_items((graphs,), _make_items, *inputs)
     return items
 
 

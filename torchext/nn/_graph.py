@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from torchext import graph
-from torchext._ops.reduction import REDUCTIONS, choice
-from torchext._ops.scoring import constant
+from torchext._ops.arguments import REDUCTIONS, choice, constant, number
 from torchext.structures import Graph, GraphBatch
 
 Held = TypeVar("Held")
@@ -73,15 +72,20 @@ class LatticeFreeMMILoss(torch.nn.Module):
     ) -> None:
         super().__init__()
         choice(reduction, REDUCTIONS, "reduction")
-        self.leaky_hmm = float(constant(leaky_hmm, "leaky_hmm"))
-        self.acoustic_scale = float(constant(acoustic_scale, "acoustic_scale"))
+        self.leaky_hmm = float(number(leaky_hmm, "leaky_hmm"))
+        self.acoustic_scale = float(number(acoustic_scale, "acoustic_scale"))
         self.reduction = reduction
         self.zero_infinity = zero_infinity
-        self.register_buffer("log_prior", None if log_prior is None else torch.as_tensor(log_prior).detach())
+        if log_prior is not None:
+            # as_tensor would move a tensor to the default device.
+            given = log_prior if isinstance(log_prior, Tensor) else torch.as_tensor(log_prior)
+            log_prior = constant(given, "log_prior").detach()
+        self.register_buffer("log_prior", log_prior)
 
     def forward(
         self, scores: Tensor, denominator: Graph | GraphBatch, numerators: Graph | GraphBatch, lengths: Tensor
     ) -> Tensor:
+        """The loss of `scores` `[B, T, V]` and `lengths` `[B]`, given one graph or B on each side."""
         return graph.mmi_loss(
             scores,
             denominator,

@@ -12,11 +12,16 @@ from torchext.structures.graph import Graph
 class GraphBatch(Batch):
     """A batch of graphs on one device. Make one with `from_graphs`, and move it with `to`."""
 
-    _layout_version = 2
+    _noun = "graph"
 
     @classmethod
     def from_graphs(cls, items: Iterable[Graph], keys: Iterable[str] | None = None) -> "GraphBatch":
-        """Concatenates graphs, on the CPU. Error messages name an item by its key."""
+        """Concatenates graphs, on the CPU.
+
+        Args:
+            items: B graphs, on any device.
+            keys: B names, by which error messages and lattices then know the items.
+        """
         arrays, pdf_counts = [], []
         for index, item in enumerate(items):
             if not isinstance(item, Graph):

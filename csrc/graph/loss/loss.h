@@ -1,49 +1,29 @@
 // From the sweeps' totals to each item's loss, and from the signal to the gradient.
 #pragma once
 
-#include "graph/sweep/sweep.h"
+#include "core/workspace.h"
+#include "graph/trellis.h"
 #include "math/loss_reduction.h"
 
 namespace torchext::graph {
 
-// The order of the criteria in torchext/graph/_total.py.
 enum class Criterion : int8_t { kLogPartition, kMmi, kExpectedErrors };
 
-struct SettleItems {
+struct LossParams {
   Frames frames;
   Criterion criterion = Criterion::kLogPartition;
   Array<const Weight> totals;
   Array<const Weight> numerators;  // empty but for MMI
-  Array<double> losses;
-  Array<double> lengths;
-  Array<double> weights;  // as in ItemFactors
-
-  TORCHEXT_HD void operator()(int64_t index) const {
-    const auto item = static_cast<int32_t>(index);
-    const Weight total = totals[item];
-    const double numerator = numerators[item].score;
-    const int32_t length = larger(frames.length(item), 0);
-    const Outcome outcome(total.score, numerator);
-    const double loss = criterion == Criterion::kMmi ? total.score - numerator : length - total.cost;
-    losses.set(item, criterion == Criterion::kLogPartition ? total.score : outcome.loss(loss));
-    lengths.set(item, length);
-    weights.set(item, outcome.weight());
-  }
-};
-
-// An entry of the gradient. Both tensors are contiguous, and seen as flat.
-struct ScaleSignal {
-  Reals signal;
-  int64_t item_size = 0;
-  ItemFactors factors;
-  double scale = 1;
+  Reduction reduction = Reduction::kNone;
+  bool zero_infinity = false;
   Reals result;
-
-  TORCHEXT_HD void operator()(int64_t index) const {
-    const double value = signal(index);
-    const double factor = value == 0 ? 0.0 : factors(static_cast<int32_t>(index / item_size));
-    result.set(index, factor == 0 ? 0.0 : factor * scale * value);
-  }
+  Array<double> weights;  // as in ItemFactors
 };
+
+void write_losses(Workspace& work, const LossParams& params);
+
+// result = scale * factors(item) * signal. Both tensors are [B, T, V] and contiguous.
+void scale_signal(const Strided& signal, const ItemFactors& factors, double scale, const Strided& result,
+                  Queue queue);
 
 }  // namespace torchext::graph

@@ -1,7 +1,6 @@
-// A thread takes one direction of one quad, through all frames.
+// A thread takes one direction of one lane, through all frames.
 #include "graph/rescaled/rows.h"
-#include "graph/rescaled/steps.h"
-#include "parallel/steps_cpu.h"
+#include "parallel/threads.h"
 
 namespace torchext::graph::rescaled {
 namespace {
@@ -15,41 +14,37 @@ struct Summary {
 };
 
 template <Mode kMode>
-void write_row(const Workspace& work, int direction, int32_t step, int32_t quad) {
-  RowStep<kMode> row(work, direction, step, quad);
-  if (row.is_idle()) return;
+void write_row(const Rows& rows, int direction, int32_t step, int32_t lane) {
+  RowStep<kMode> row(rows, direction, step, lane);
+  if (row.is_idle) return;
   row.begin();
-  const Task* tasks = work.task_list + (int64_t{direction} * work.tasks);
+  const Task* tasks = rows.task_list + (int64_t{direction} * rows.tasks);
   Summary summary;
-  for (int32_t first = 0; first < work.tasks; first += tasks[first].count) {
+  for (int32_t first = 0; first < rows.tasks; first += tasks[first].count) {
     if (tasks[first].state < 0) continue;
     Sums sums{};
     for (int32_t i = 0; i < tasks[first].count; ++i) {
       const Range arcs = tasks[first + i].arcs;
-      const int64_t place = (int64_t{direction} * work.arcs) + arcs.begin;
-      row.template add<1>(work.arc_list + place, kMode == Mode::kLeaky ? work.arc_leaks + place : nullptr,
+      const int64_t place = (int64_t{direction} * rows.arcs) + arcs.begin;
+      row.template add<1>(rows.arc_list + place, kMode == Mode::kLeaky ? rows.arc_leaks + place : nullptr,
                           arcs.size(), sums);
     }
-    row.write(tasks[first].state, sums, work.has_sums(step), summary);
+    row.write(tasks[first].state, sums, rows.has_sums(step), summary);
   }
   for (int k = 0; k < kQuad; ++k) {
-    const int64_t place = work.at(direction, work.frame_of(direction, step), (quad * kQuad) + k);
-    work.peaks[place] = summary.peak.of[k];
-    work.sums[place] = summary.sum.of[k];
+    const int64_t place = rows.at(direction, rows.frame_of(direction, step), (lane * kQuad) + k);
+    rows.peaks[place] = summary.peak.of[k];
+    rows.sums[place] = summary.sum.of[k];
   }
 }
 
 }  // namespace
 
-int32_t quads_for(int64_t /*items*/) { return 1; }
-
-int64_t partial_sum_count(const Workspace& /*work*/) { return 0; }
-
-void sweep_rows(const Workspace& work, Weight* /*partial_sums*/, Queue /*queue*/) {
-  dispatch_mode(work.mode, [&]<Mode kMode>() {
-    parallel_tasks(2 * int64_t{work.slices}, [&](int64_t task) {
-      for (int32_t step = 0; step <= work.frames; ++step)
-        write_row<kMode>(work, static_cast<int>(task % 2), step, static_cast<int32_t>(task / 2));
+void sweep_rows(Workspace& /*work*/, const Rows& rows) {
+  dispatch_mode(rows.mode, [&]<Mode kMode>() {
+    parallel_tasks(2 * int64_t{rows.slices}, [&](int64_t task) {
+      for (int32_t step = 0; step <= rows.frames; ++step)
+        write_row<kMode>(rows, static_cast<int>(task % 2), step, static_cast<int32_t>(task / 2));
     });
   });
 }

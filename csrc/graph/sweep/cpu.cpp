@@ -1,6 +1,7 @@
 // A team is one thread.
 #include <vector>
 
+#include "graph/sweep/signal.h"
 #include "graph/sweep/sweep.h"
 #include "parallel/threads.h"
 

@@ -1,10 +1,10 @@
 // A team is a block. A few lanes share each list, and a whole warp takes the lists that are far longer.
 #include <bit>
-#include <cub/util_type.cuh>
 
-#include "core/cuda.cuh"
+#include "graph/sweep/signal.h"
 #include "graph/sweep/small.cuh"
 #include "graph/sweep/sweep.h"
+#include "parallel/team.cuh"
 
 namespace torchext::graph {
 namespace {
@@ -21,12 +21,41 @@ struct BlockShape {
   int shared_bytes = 0;
 };
 
-struct Block {
-  BlockShape shape;
-  double* shared;
+constexpr Meeting kOrder = Meeting::kNearestFirst;
+using SumTeam = TeamOf<sizeof(RunningSum<ExpectationSemiring<double>>)>;
+
+// Enough of a team for the signal.
+struct ListSums {
+  int lanes;
 
   __device__ static int thread() { return static_cast<int>(threadIdx.x); }
   __device__ static int threads() { return static_cast<int>(blockDim.x); }
+
+  template <class RangeOf, class Part, class Store>
+  __device__ void sum_lists(int32_t count, const RangeOf& range, const Part& part, const Store& store) const {
+    const int shift = __ffs(lanes) - 1;
+    const int lane = lane_index();
+    for (int32_t first = (thread() - lane) >> shift; first < count; first += threads() >> shift) {
+      const int32_t list = first + (lane >> shift);
+      const bool leads = list < count && (lane & (lanes - 1)) == 0;
+      const Range own = list < count ? range(list) : Range{};
+      const bool is_long = own.size() > kLongList * lanes;
+      const auto sum =
+          across_lanes<kOrder>(part(list, is_long ? Range{} : own, lane & (lanes - 1), lanes), Add{}, lanes);
+      if (leads && !is_long) store(list, sum);
+      for (unsigned left = __ballot_sync(kAllLanes, leads && is_long); left != 0; left &= left - 1) {
+        const int32_t other = first + ((__ffs(static_cast<int>(left)) - 1) >> shift);
+        const auto whole = across_lanes<kOrder>(part(other, range(other), lane, kWarpSize), Add{});
+        if (lane == 0) store(other, whole);
+      }
+    }
+  }
+};
+
+struct Block : ListSums {
+  BlockShape shape;
+  double* shared;
+  SumTeam team;
 
   template <class Visit>
   __device__ void for_each(int32_t count, const Visit& visit) const {
@@ -40,44 +69,9 @@ struct Block {
     return __syncthreads_or(found ? 1 : 0) != 0;
   }
 
-  template <class Sum>
-  __device__ static Sum across(Sum sum, int lanes) {
-    for (int distance = 1; distance < lanes; distance *= 2) sum = sum + exchange(sum, distance);
-    return sum;
-  }
-
   template <class Part>
-  __device__ auto sum_all(const Part& part) const {
-    using Sum = decltype(part(0, 1));
-    __shared__ cub::Uninitialized<Sum[kMostThreads / kWarpSize]> storage;
-    Sum* warps = storage.Alias();
-    const int lane = thread() % kWarpSize;
-    const Sum own = across(part(thread(), threads()), kWarpSize);
-    if (lane == 0) warps[thread() / kWarpSize] = own;
-    __syncthreads();
-    const Sum sum = across(lane < threads() / kWarpSize ? warps[lane] : Sum{}, kWarpSize);
-    __syncthreads();
-    return sum;
-  }
-
-  template <class RangeOf, class Part, class Store>
-  __device__ void sum_lists(int32_t count, const RangeOf& range, const Part& part, const Store& store) const {
-    const int lanes = shape.lanes;
-    const int shift = __ffs(lanes) - 1;
-    const int lane = thread() % kWarpSize;
-    for (int32_t first = (thread() - lane) >> shift; first < count; first += threads() >> shift) {
-      const int32_t list = first + (lane >> shift);
-      const bool leads = list < count && (lane & (lanes - 1)) == 0;
-      const Range own = list < count ? range(list) : Range{};
-      const bool is_long = own.size() > kLongList * lanes;
-      const auto sum = across(part(list, is_long ? Range{} : own, lane & (lanes - 1), lanes), lanes);
-      if (leads && !is_long) store(list, sum);
-      for (unsigned left = __ballot_sync(kAllLanes, leads && is_long); left != 0; left &= left - 1) {
-        const int32_t other = first + ((__ffs(static_cast<int>(left)) - 1) >> shift);
-        const auto whole = across(part(other, range(other), lane, kWarpSize), kWarpSize);
-        if (lane == 0) store(other, whole);
-      }
-    }
+  __device__ auto sum_all(const Part& part) {
+    return team.reduce<kOrder>(part(thread(), threads()), {}, Add{});
   }
 
   __device__ double* buffer(int which, int64_t count) const {
@@ -96,16 +90,16 @@ template <class Semiring>
 __global__ void __launch_bounds__(kMostThreads)
     sweep_kernel(const __grid_constant__ SweepParams p, BlockShape shape) {
   extern __shared__ double shared[];  // NOLINT(bugprone-dynamic-static-initializers)
-  Block block{shape, shared};
+  __shared__ SumTeam::Storage storage;
+  Block block{{shape.lanes}, shape, shared, SumTeam(storage)};
   Sweep<Semiring, Block>(p, block, static_cast<int32_t>(blockIdx.x)).run();
 }
 
 template <class Real>
 __global__ void __launch_bounds__(kSignalThreads)
-    signal_kernel(const __grid_constant__ SignalParams p, BlockShape shape) {
+    signal_kernel(const __grid_constant__ SignalParams p, ListSums team) {
   const auto frames = static_cast<uint32_t>(p.signal.rows.sizes[1]);
-  Block block{shape, nullptr};
-  add_frame_signal<Real>(p, block, static_cast<int32_t>(blockIdx.x / frames),
+  add_frame_signal<Real>(p, team, static_cast<int32_t>(blockIdx.x / frames),
                          static_cast<int32_t>(blockIdx.x % frames));
 }
 
@@ -156,7 +150,7 @@ void add_signal(const SignalParams& params, Queue queue) {
   const bool is_small = graphs.arc_count() <= int64_t{kSmallSignalArcs} * graphs.count();
   launch(params.signal.rows.dtype == DType::kFloat64 ? signal_kernel<double> : signal_kernel<float>,
          {params.signal.rows.sizes[0] * params.signal.rows.sizes[1], is_small ? kWarpSize : kSignalThreads},
-         queue, params, BlockShape{lanes_for(graphs.arc_count(), graphs.segment_pdf.size)});
+         queue, params, ListSums{lanes_for(graphs.arc_count(), graphs.segment_pdf.size)});
 }
 
 }  // namespace torchext::graph

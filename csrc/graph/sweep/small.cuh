@@ -26,7 +26,8 @@ class OwnArcs {
   // Returns false for a prior so large that adding it to the arc's score would round that away.
   __device__ bool set(int k, int32_t item, int32_t t, int32_t pdf, double score) {
     const Reals& scores = frames_.scores;
-    const bool exists = index(k) < count_ && in_range(pdf, scores.sizes[2]) && score != -kInfinity;
+    const bool exists = index(k) < count_ && in_range(pdf, scores.sizes[2]) && score != -kInfinity &&
+                        !std::isinf(frames_.prior(pdf));
     places_[k] = static_cast<const char*>(scores.data) + (scores.offset(item, t, exists ? pdf : 0) * bytes());
     constexpr double kLargestPrior = 1000;
     const double prior = exists ? frames_.scale(0, frames_.prior(pdf)) : 0.0;
@@ -169,11 +170,11 @@ class SmallGraph {
         own.fetch();
       }
       row.scores.data += row_stride;
-      if (row.costs.size > 0) row.costs.data += row_stride;
+      if (row.best_arcs.size > 0) row.best_arcs.data += row_stride;
       for (int s = thread; s < count; s += threads) {
         const Weight sum = sum_arcs<Semiring>({ends[s], ends[s + 1]}, arcs.begin, others, now, now + count);
         next[s] = sum.score;
-        row.set(s, sum);
+        row.set<Semiring>(s, sum);
       }
       if (more) own.store(next + count);
       next = std::exchange(now, next);

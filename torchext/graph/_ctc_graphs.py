@@ -1,0 +1,48 @@
+"""CTC's graphs, built on the device."""
+
+from torch import Tensor
+
+from torchext._ops import native, publish
+from torchext.structures import GraphBatch
+from torchext.structures._batch import UNLABELLED
+from torchext.structures._graph_tables import GraphTables, graph_tables
+
+_NO_GRAPHS = GraphTables(*graph_tables([]))
+# Stay, step and skip.
+_MOVES = 3
+
+
+@native
+def _graph_ctc_graphs(targets: Tensor) -> list[Tensor]:
+    items, most = targets.shape
+    states = items * (2 * most + 1)
+    entries = {
+        "graphs": items,
+        "segments": items * (most + 1),
+        **dict.fromkeys(("states", "state_scores"), states),
+        **dict.fromkeys(("arcs", "arc_scores"), _MOVES * states),
+        **dict.fromkeys(("finals", "final_scores"), 2 * items),
+    }
+    return [
+        targets.new_empty(like.shape[0], entries.get(name, like.shape[1]), dtype=like.dtype)
+        for name, like in _NO_GRAPHS._asdict().items()
+    ]
+
+
+def ctc_graphs(targets: Tensor, target_lengths: Tensor, blank: int = 0) -> GraphBatch:
+    """The graphs of label sequences, under which minus `log_partition` is the CTC loss.
+
+    A path's pdf at each frame is its label, or the blank.
+
+    Args:
+        targets: `[B, L]`, labels other than the blank, with any padding. The graphs are on its device.
+        target_lengths: `[B]`, each item's labels.
+        blank: the blank's pdf.
+    """
+    return GraphBatch(_graph_ctc_graphs(targets, target_lengths, blank), UNLABELLED)
+
+
+publish(
+    "graph_ctc_graphs(Tensor targets, Tensor target_lengths, int blank=0) -> Tensor[]",
+    lambda targets, target_lengths, blank=0: _graph_ctc_graphs(targets, target_lengths, blank),
+)
