@@ -21,7 +21,8 @@ const Offer kSkip("skip", [](Call& call) {
 
 const Offer kFinish("finish", [](Call& call) { call.input().skip_blank(); });
 
-const Offer kRestOfLine("rest_of_line", [](Call& call) { call.give_text("text", call.input().rest_of_line()); });
+const Offer kRestOfLine("rest_of_line",
+                        [](Call& call) { call.give_text("text", call.input().rest_of_line()); });
 
 }  // namespace
 
@@ -116,7 +117,8 @@ Parser* torchext_io_open(Exchange* exchange, void (*pull)()) {
 
 void torchext_io_close(Parser* parser) { delete parser; }
 
-int torchext_io_call(Parser* parser, const char* reader, int64_t amount, const Value* arguments, int64_t count) {
+int torchext_io_call(Parser* parser, const char* reader, int64_t amount, const Value* arguments,
+                     int64_t count) {
   return parser->run(reader, amount, {arguments, static_cast<size_t>(count)});
 }
 

@@ -28,7 +28,8 @@ constexpr int64_t kNumber = 'n';
 constexpr int64_t kText = 's';
 // The letters of Python's `struct`.
 template <class T>
-constexpr int64_t kTypeOf = std::is_integral_v<T> ? (sizeof(T) == 4 ? 'i' : 'q') : (sizeof(T) == 4 ? 'f' : 'd');
+constexpr int64_t kTypeOf =
+    std::is_integral_v<T> ? (sizeof(T) == 4 ? 'i' : 'q') : (sizeof(T) == 4 ? 'f' : 'd');
 
 // Python owns this. What the parser sets lasts until the next call.
 struct Exchange {
@@ -48,7 +49,8 @@ extern "C" {
 
 Parser* torchext_io_open(Exchange* exchange, void (*pull)());
 void torchext_io_close(Parser* parser);
-int torchext_io_call(Parser* parser, const char* reader, int64_t amount, const Value* arguments, int64_t count);
+int torchext_io_call(Parser* parser, const char* reader, int64_t amount, const Value* arguments,
+                     int64_t count);
 // `arrays` has an address for each array among the results, in their order.
 void torchext_io_take(Parser* parser, void* const* arrays);
 

@@ -88,7 +88,8 @@ class Session {
   }
 
   bool call(const char* reader, int64_t amount = 0) {
-    const int status = torchext_io_call(parser_.get(), reader, amount, arguments_.data(), std::ssize(arguments_));
+    const int status =
+        torchext_io_call(parser_.get(), reader, amount, arguments_.data(), std::ssize(arguments_));
     expect(status == kDone || status == kMalformed, "only malformed input fails");
     expect(status == kDone || *exchange_.message != 0, "a failure has a message");
     expect(exchange_.place.byte <= std::ssize(reading_.file), "places lie in the file");
@@ -144,7 +145,8 @@ class Session {
 };
 
 void expect_states(const Session& session, std::initializer_list<const char*> names) {
-  for (const char* name : names) expect_below(session.array(name), session.number("num_states"), "arcs join states");
+  for (const char* name : names)
+    expect_below(session.array(name), session.number("num_states"), "arcs join states");
 }
 
 bool take_lattice(Session& session) {
@@ -197,7 +199,8 @@ bool take_model(Session& session) {
   if (!session.parse("model")) return false;
   expect_below(session.array("pdfs").subspan(1), INT32_MAX, "pdfs are ids");
   expect_below(session.array("phones").subspan(1), kMostPhones + 1, "phones are ids");
-  expect(session.array<double>("log_probs").size() == session.array("pdfs").size(), "each id has a probability");
+  expect(session.array<double>("log_probs").size() == session.array("pdfs").size(),
+         "each id has a probability");
   return session.call("finish");
 }
 

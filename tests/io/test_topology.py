@@ -227,3 +227,17 @@ def test_version_1_pickles():
             read_graph(io.BytesIO(LOOPS), model)
         with pytest.raises(ValueError, match=r"read the model from its \.mdl file"):
             np.asarray(model.log_probs)
+
+
+def test_another_default_device():
+    def work():
+        model = pickle.loads(pickle.dumps(small_model()))
+        items = dict(read_lattices(io.BytesIO(b"u " + files.chain([2, 1, 1]).binary()), model))
+        write_lattices(written := io.BytesIO(), items, model)
+        write_alignments(written, read_alignments(io.BytesIO(b"u 2 1 1\n"), model))
+        loops = read_graph(io.BytesIO(LOOPS), model).scores.tolist()
+        return written.getvalue(), loops, misfit(model, read_graph(io.BytesIO(b"0 1 3 0\n1 2 2 0\n2\n")))
+
+    expected = work()
+    with torch.device("meta"):
+        assert work() == expected

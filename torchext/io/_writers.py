@@ -115,20 +115,26 @@ def _binary_lattice(records: _Records) -> bytes:
     return struct.pack("<i", _FST_MAGIC) + names + sizes_part + cells.tobytes()
 
 
-def _text_lattice(records: _Records) -> bytes:
-    lines = [""]
-    labels = records.labels.astype(str).tolist()
-    ends = np.cumsum(records.label_counts).tolist()
-    for index, end in enumerate(ends):
-        costs = ",".join(str(cost).replace("inf", "Infinity") for cost in records.costs[index])
-        weight = f"{costs},{'_'.join(labels[end - records.label_counts[index] : end])}"
+def _joined(values: Array, separator: bytes) -> Iterator[bytes]:
+    for start in range(0, len(values), _SLAB_VALUES):
+        yield separator * bool(start) + separator.join(
+            b"%d" % x for x in values[start : start + _SLAB_VALUES].tolist()
+        )
+
+
+def _text_lattice(records: _Records) -> Iterator[bytes]:
+    yield b"\n"
+    for index, end in enumerate(np.cumsum(records.label_counts)):
         if records.is_arc[index]:
-            lines.append(
-                f"{records.sources[index]}\t{records.targets[index]}\t{records.words[index]}\t{weight}"
-            )
+            head = f"{records.sources[index]}\t{records.targets[index]}\t{records.words[index]}"
         elif np.isfinite(records.costs[index, 0]) or not records.is_arc[index + 1 : index + 2].any():
-            lines.append(f"{records.sources[index]}\t{weight}")
-    return "\n".join([*lines, "", ""]).encode()
+            head = str(records.sources[index])
+        else:
+            continue
+        costs = ",".join(str(cost).replace("inf", "Infinity") for cost in records.costs[index])
+        labels = b"".join(_joined(records.labels[end - records.label_counts[index] : end], b"_"))
+        yield f"{head}\t{costs},".encode() + labels + b"\n"
+    yield b"\n"
 
 
 def _labels(key: str, lattice: Lattice, model: TransitionModel | None) -> Array:
@@ -162,11 +168,13 @@ def _labels(key: str, lattice: Lattice, model: TransitionModel | None) -> Array:
     return labels
 
 
-def _lattice_pieces(model: TransitionModel | None, key: str, lattice: Lattice, as_text: bool) -> list[bytes]:
+def _lattice_pieces(
+    model: TransitionModel | None, key: str, lattice: Lattice, as_text: bool
+) -> Iterable[bytes]:
     if not isinstance(lattice, Lattice):
         raise TypeError(f"items: expected a Lattice for {key!r}, got {type(lattice).__name__}")
     records = _records(key, lattice, _labels(key, lattice, model))
-    return [_text_lattice(records) if as_text else _binary_lattice(records)]
+    return _text_lattice(records) if as_text else [_binary_lattice(records)]
 
 
 def _slabs(matrix: Array, dtype: str) -> Iterator[tuple[Array, bool]]:
@@ -205,7 +213,7 @@ def _matrix_pieces(key: str, matrix: Tensor | Array, as_text: bool) -> Iterable[
     return chain([b" ["], starmap(_text_slab, _slabs(values, dtype)), [b" ]\n"])
 
 
-def _alignment_pieces(key: str, alignment: Alignment | Integers, as_text: bool) -> list[bytes]:
+def _alignment_pieces(key: str, alignment: Alignment | Integers, as_text: bool) -> Iterable[bytes]:
     name = f"alignment {key!r}"
     values = alignment.pdfs if isinstance(alignment, Alignment) else alignment
     given = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
@@ -213,10 +221,10 @@ def _alignment_pieces(key: str, alignment: Alignment | Integers, as_text: bool) 
         raise ValueError(
             f"{name}: expected shape [T] with T up to {_MOST_ALIGNMENT_FRAMES}, got {list(given.shape)}"
         )
-    frames = np.flatnonzero(given != PADDING).max(initial=-1) + 1
+    frames = int(np.flatnonzero(given != PADDING).max(initial=-1)) + 1
     labels = id_array(given[:frames], name)
     if as_text:
-        return [" ".join([*map(str, labels.tolist()), "\n"]).encode()]
+        return chain(_joined(labels, b" "), [b" \n" if frames else b"\n"])
     # Each integer follows its size, and so does their number.
     cells = np.empty(frames + 1, [("size", "i1"), ("value", "<i4")])
     cells["size"], cells["value"][0], cells["value"][1:] = 4, frames, labels

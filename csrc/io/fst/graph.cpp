@@ -31,7 +31,10 @@ bool is_impossible(const FstArc& arc) { return arc.score == -kInfinity; }
 class BinaryGraphReader {
  public:
   BinaryGraphReader(Input& input, const Labels& labels, const FstOptions& options)
-      : input_(input), labels_(labels), options_(options), header_(read_fst_header(input, options.most_states)) {}
+      : input_(input),
+        labels_(labels),
+        options_(options),
+        header_(read_fst_header(input, options.most_states)) {}
 
   Fst read() {
     const bool constant = header_.fst_type == "const";
@@ -151,21 +154,25 @@ class TextGraphReader {
   // Three fields, or a fourth that is no label, show an acceptor, and five a transducer. Until then four
   // whole numbers are taken as a transducer's.
   void settle_kind(size_t count) {
-    const bool has_word = count > 3 && std::ranges::all_of(fields_[3], [](char c) { return c >= '0' && c <= '9'; });
-    const bool is_name = count == 4 && !has_word && fields_[3].find_first_of("0123456789") == std::string::npos &&
+    const bool has_word =
+        count > 3 && std::ranges::all_of(fields_[3], [](char c) { return c >= '0' && c <= '9'; });
+    const bool is_name = count == 4 && !has_word &&
+                         fields_[3].find_first_of("0123456789") == std::string::npos &&
                          fields_[3] != "Infinity" && fields_[3] != "inf";
     if (count == 4 && (has_word || is_name)) return;
     const bool acceptor = count < 5;
     if (acceptor_) {
       require(*acceptor_ == acceptor, "expected ",
-              *acceptor_ ? "`source target label [cost]`, as in an acceptor" : "`source target input output [cost]`",
+              *acceptor_ ? "`source target label [cost]`, as in an acceptor"
+                         : "`source target input output [cost]`",
               ", got ", count, " fields", count == 4 ? ", of which the last is no label" : "");
       return;
     }
     acceptor_ = acceptor;
     if (!acceptor) return;
     // A transducer that is cut inside its last line looks the same.
-    if (input_.peek() == Input::kEnd && count == 3 && !(fst_.arcs.empty() && fst_.frameless.empty())) input_.cut_off();
+    if (input_.peek() == Input::kEnd && count == 3 && !(fst_.arcs.empty() && fst_.frameless.empty()))
+      input_.cut_off();
     for (auto* arcs : {&fst_.arcs, &fst_.frameless}) {
       for (FstArc& arc : *arcs) arc.score = score_of(std::exchange(arc.word, arc.label));
     }
@@ -185,13 +192,16 @@ class TextGraphReader {
       settle_kind(count);
     }
     const bool acceptor = acceptor_.value_or(false);
-    if (count == 2 || count == (acceptor ? 4 : 5)) arc.score = score_of(to_double(fields_.at(count - 1), "a cost"));
+    if (count == 2 || count == (acceptor ? 4 : 5))
+      arc.score = score_of(to_double(fields_.at(count - 1), "a cost"));
     if (count <= 2) {
-      require(std::ssize(fst_.finals) < options_.most_states, "more than ", options_.most_states, " final weights");
+      require(std::ssize(fst_.finals) < options_.most_states, "more than ", options_.most_states,
+              " final weights");
       fst_.finals.push_back(arc);
       return;
     }
-    arc.word = acceptor ? checked_word(arc.label) : checked_word(label(fields_[3], "an output label's number"));
+    arc.word =
+        acceptor ? checked_word(arc.label) : checked_word(label(fields_[3], "an output label's number"));
     add_arc(fst_, arc, options_.most_arcs);
   }
 

@@ -9,7 +9,8 @@ namespace {
 bool read_word_lattice(Input& input, SlfParser& parser, const SlfOptions& options) {
   try {
     for (std::string_view line; !(line = input.peek_line()).empty(); input.skip(std::ssize(line))) {
-      if (parser.ends_before(line.substr(0, line.size() - (line.ends_with('\n') ? 1 : 0)), options)) return true;
+      if (parser.ends_before(line.substr(0, line.size() - (line.ends_with('\n') ? 1 : 0)), options))
+        return true;
     }
   } catch (const StreamFailure&) {
     // A lattice that has all its lines still counts. The failure comes up again at the next call.
@@ -21,7 +22,8 @@ bool read_word_lattice(Input& input, SlfParser& parser, const SlfOptions& option
 // Gives nothing at the end of the file, and after a fault only the lattice's UTTERANCE=.
 const Offer kSlf("slf", [](Call& call) {
   auto& parser = call.state<SlfParser>();
-  const SlfOptions options{call.number("frame_shift").value_or(SlfOptions().frame_shift), call.flag("words_on_start")};
+  const SlfOptions options{call.number("frame_shift").value_or(SlfOptions().frame_shift),
+                           call.flag("words_on_start")};
   try {
     if (!read_word_lattice(call.input(), parser, options)) return;
   } catch (const std::exception&) {

@@ -3,8 +3,8 @@
 #include <optional>
 #include <utility>
 
-#include "io/input.h"
 #include "io/htk/slf.h"
+#include "io/input.h"
 
 namespace torchext::io {
 namespace {
@@ -49,8 +49,9 @@ class Assembler {
     };
     if (!draft_.may_lack_nodes()) check(draft_.num_nodes, std::ssize(draft_.nodes), " nodes");
     check(draft_.num_links, std::ssize(draft_.links), " links");
-    require(!draft_.nodes.empty() || !draft_.links.empty() || (draft_.num_nodes == 0 && draft_.num_links == 0),
-            "the lattice has no nodes (I=): is the file cut off?");
+    require(
+        !draft_.nodes.empty() || !draft_.links.empty() || (draft_.num_nodes == 0 && draft_.num_links == 0),
+        "the lattice has no nodes (I=): is the file cut off?");
   }
 
   int64_t count_nodes() const {
@@ -58,11 +59,12 @@ class Assembler {
     int64_t count = draft_.num_nodes;
     if (count < 0) {
       for (const Node& node : draft_.nodes) count = std::max<int64_t>(count, node.number + 1);
-      for (const Link& link : draft_.links) count = std::max<int64_t>(count, std::max(link.start, link.end) + 1);
+      for (const Link& link : draft_.links)
+        count = std::max<int64_t>(count, std::max(link.start, link.end) + 1);
     }
     require(count <= std::ssize(draft_.nodes) + (2 * std::ssize(draft_.links)) + kMostUnusedStates,
-            "the lattice has ", count, " nodes and ", draft_.links.size(), " links: more than ", kMostUnusedStates,
-            " nodes are unused");
+            "the lattice has ", count, " nodes and ", draft_.links.size(), " links: more than ",
+            kMostUnusedStates, " nodes are unused");
     return count;
   }
 
@@ -166,7 +168,8 @@ class Assembler {
     const SlfDraft::Content& own = link.content;
     const SlfDraft::Content& shared = nodes_[on_start ? link.start : link.end]->content;
     const SlfDraft::Content& divided = own.units_begin < own.units_end ? own : shared;
-    const auto units = std::span(draft_.units).subspan(divided.units_begin, divided.units_end - divided.units_begin);
+    const auto units =
+        std::span(draft_.units).subspan(divided.units_begin, divided.units_end - divided.units_begin);
 
     const std::optional<int32_t> frames = span(link.start, link.end);
     bool bare = !units.empty() || frames != 0;

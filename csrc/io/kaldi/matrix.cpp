@@ -97,7 +97,8 @@ void read_text(Input& input, Matrix& matrix) {
   }
   size_t ahead = 0;
   while (ahead < kMostWordBytes && is_space(input.peek_beyond(ahead))) ++ahead;
-  require(input.peek_beyond(ahead) != '[' || !is_space(input.peek_beyond(ahead + 1)), "expected a matrix, got posteriors");
+  require(input.peek_beyond(ahead) != '[' || !is_space(input.peek_beyond(ahead + 1)),
+          "expected a matrix, got posteriors");
 }
 
 }  // namespace

@@ -8,7 +8,8 @@ namespace {
 
 constexpr std::string_view kMark = "\xEF\xBB\xBF";
 constexpr const char* kPosteriors = "posteriors, or other lists for each frame";
-constexpr const char* kNeedsOffset = "the file is an archive, so the scp's line needs a byte offset, as in path:12";
+constexpr const char* kNeedsOffset =
+    "the file is an archive, so the scp's line needs a byte offset, as in path:12";
 
 bool is_digit(int byte) { return byte >= '0' && byte <= '9'; }
 
@@ -111,8 +112,8 @@ bool read_key(Input& input, std::string& key) {
     fail("expected a key, got ", fst ? "an FST" : binary_kind(input), " with none: this is not an archive",
          fst ? " (a graph in a file of its own is for read_graph)" : "");
   }
-  require(input.peek() != sizeof(int32_t) || input.position() == 0, "expected a key, got more binary numbers: ",
-          "the archive holds ", kPosteriors);
+  require(input.peek() != sizeof(int32_t) || input.position() == 0,
+          "expected a key, got more binary numbers: ", "the archive holds ", kPosteriors);
   key = input.word({}, kMostKeyBytes);
   if (std::ranges::any_of(key, is_control)) fail("expected a key, got ", quoted(key));
   if (input.peek() == Input::kEnd) fail("the file ends in the key ", quoted(key), ": it is cut off");

@@ -73,7 +73,8 @@ std::string Topology::search(int64_t num_states, size_t count, const Passages& p
   }
   const Strays& fewer = orders.at(orders[0].ids.size() < orders[1].ids.size() ? 0 : 1);
   if (fewer.ids.size() < least_strays) return {};
-  return "transition-id " + std::to_string(fewer.ids[0]) + " cannot follow " + std::to_string(fewer.before_first);
+  return "transition-id " + std::to_string(fewer.ids[0]) + " cannot follow " +
+         std::to_string(fewer.before_first);
 }
 
 std::string Topology::misstep(int64_t num_states, size_t count, const Passages& passage) const {
@@ -82,7 +83,8 @@ std::string Topology::misstep(int64_t num_states, size_t count, const Passages& 
 
 void Topology::check(int64_t num_states, size_t count, const Passages& passage, const char* advice) const {
   if (empty()) return;
-  const std::string found = search(std::min(num_states, kSampledStates), count, passage, kSampledIds, kLeastStrays);
+  const std::string found =
+      search(std::min(num_states, kSampledStates), count, passage, kSampledIds, kLeastStrays);
   require(found.empty(), "the labels do not follow the model's topology, in which ", found,
           ": they are another model's", advice);
 }
