@@ -20,7 +20,7 @@ class Call {
   explicit Call(Input::Pull pull) : input_(std::move(pull)) {}
 
   Input& input() { return input_; }
-  // How far to go or how much to read, for readers that take it.
+  // One number that changes from call to call, such as how far to go.
   int64_t amount() const { return amount_; }
 
   // An argument may be absent. An array then has no elements.

@@ -167,7 +167,10 @@ std::string quoted(std::string_view text) {
       shown += {'\\', 'x', kDigits[byte / 16], kDigits[byte % 16]};
     }
   }
-  return shown + (text.size() > kShown ? "...'" : "'");
+  shown += text.size() > kShown ? "...'" : "'";
+  // An scp's offsets count a file's bytes, so these parsers decode nothing.
+  return text.find('\0') == std::string_view::npos ? shown
+                                                   : shown + " (binary data, or UTF-16: save text as UTF-8)";
 }
 
 void out_of_range(int64_t value, int64_t least, int64_t most, const char* what) {

@@ -12,7 +12,6 @@
 #include <utility>
 
 #include "io/exports.h"
-#include "io/kaldi/objects.h"
 
 namespace torchext::io::fuzz {
 namespace {
@@ -65,7 +64,6 @@ std::vector<Value> model_arguments() {
 struct Reading {
   std::string_view file;
   size_t piece_size;
-  Extent extent = Extent::kValues;
 };
 
 // A parser on a file, and a record of all that it has given.
@@ -99,7 +97,6 @@ class Session {
     return status == kDone;
   }
 
-  bool parse(const char* reader) { return call(reader, static_cast<int64_t>(reading_.extent)); }
   bool next_key() { return call("key") && !array<char>("text").empty(); }
   void restart(size_t byte) {
     rest_ = reading_.file.substr(byte);
@@ -150,8 +147,7 @@ void expect_states(const Session& session, std::initializer_list<const char*> na
 }
 
 bool take_lattice(Session& session) {
-  if (!session.parse("lattice")) return false;
-  if (!session.has("sources")) return true;
+  if (!session.call("lattice")) return false;
   expect_states(session, {"sources", "targets"});
   expect_below(session.array("pdfs"), INT32_MAX, "pdfs are ids");
   expect_ends(session.array("frame_ends"), session.array("labels").size());
@@ -161,14 +157,14 @@ bool take_lattice(Session& session) {
 }
 
 bool take_fst(Session& session) {
-  if (!session.parse("fst")) return false;
+  if (!session.call("fst")) return false;
   expect_states(session, {"sources", "targets", "final_states"});
   expect_below(session.array("words"), INT32_MAX, "words are ids");
   return true;
 }
 
 bool take_graph(Session& session) {
-  if (!session.parse("graph")) return false;
+  if (!session.call("graph")) return false;
   const int64_t states = session.number("num_states");
   expect(states == 0 || session.number("start") < states, "the start is a state");
   expect_states(session, {"sources", "targets", "final_states"});
@@ -181,22 +177,21 @@ bool take_graph(Session& session) {
 }
 
 bool take_alignment(Session& session) {
-  if (!session.parse("alignment")) return false;
+  if (!session.call("alignment")) return false;
   for (const int64_t pdf : session.array<int64_t>("pdfs")) expect(pdf >= 0, "pdfs are ids");
   return true;
 }
 
 bool take_matrix(Session& session) {
-  if (!session.parse("matrix")) return false;
+  if (!session.call("matrix")) return false;
   const auto count = static_cast<size_t>(session.number("rows") * session.number("columns"));
-  expect(!session.has("values") || session.array<float>("values").size() == count ||
-             session.array<double>("values").size() == count,
+  expect(session.array<float>("values").size() == count || session.array<double>("values").size() == count,
          "a matrix has a value in each cell");
   return true;
 }
 
 bool take_model(Session& session) {
-  if (!session.parse("model")) return false;
+  if (!session.call("model")) return false;
   expect_below(session.array("pdfs").subspan(1), INT32_MAX, "pdfs are ids");
   expect_below(session.array("phones").subspan(1), kMostPhones + 1, "phones are ids");
   expect(session.array<double>("log_probs").size() == session.array("pdfs").size(),
@@ -236,12 +231,11 @@ std::string as_archive(const Reading& reading) {
   return std::move(session.record());
 }
 
-// As an index reads it: without values, and from the offset of an scp, which may be wrong.
+// As an scp leads to it: as a lone object, and from an offset, which may be wrong.
 template <bool (*take)(Session&)>
-void as_index(std::string_view file) {
-  as_archive<take>({file, SIZE_MAX, Extent::kSizes});
-  Session({file, SIZE_MAX}).call("lone_object");
-  Session session({file, SIZE_MAX, Extent::kHead});
+void as_listed(std::string_view file) {
+  Session session({file, SIZE_MAX});
+  session.call("lone_object");
   session.restart(std::min(file.find(' ') + 1, file.size()));
   take(session);
 }
@@ -267,7 +261,7 @@ Target target_named(std::string_view name) {
   if (name == "lattices") {
     return [](std::string_view file) {
       twice<as_archive<take_lattice>>(file);
-      as_index<take_lattice>(file);
+      as_listed<take_lattice>(file);
     };
   }
   if (name == "graphs") {
@@ -286,7 +280,7 @@ Target target_named(std::string_view name) {
   if (name == "matrices") {
     return [](std::string_view file) {
       twice<as_archive<take_matrix>>(file);
-      as_index<take_matrix>(file);
+      as_listed<take_matrix>(file);
     };
   }
   if (name == "model") return twice<as_file<take_model>>;

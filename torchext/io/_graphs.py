@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchext.io._model import Model, load_model
-from torchext.io._parser import Arguments, Parser
+from torchext.io._parser import Arguments, Parser, Results
 from torchext.io._sources import Path, Source, single
 from torchext.io._streams import Readable
 from torchext.io._tables import parsing, read_table, refuse_part
@@ -60,7 +60,7 @@ def parse_fst(arguments: Arguments, parser: Parser) -> Fst:
 
 
 def parse_graph(arguments: Arguments, parser: Parser, part: str | None) -> Graph:
-    found = {"phones": None, **parser.read("graph", arguments)}
+    found: Results = {"phones": None, **parser.read("graph", arguments)}
     refuse_part(parser, part)
     starts = [found.pop("start")][: found["num_states"]]
     found["initial_states"] = torch.tensor(starts, dtype=torch.int32, device="cpu")

@@ -52,13 +52,6 @@ class TransitionModel:
         self._arguments = Arguments(**self._vectors)
 
     @property
-    def _tables(self) -> tuple[Tensor, Tensor]:
-        return self._vectors["pdfs"], self._vectors["phones"]
-
-    def __iter__(self) -> Any:
-        return iter(self._tables)
-
-    @property
     def _has_topology(self) -> bool:
         return "states" in self._vectors
 
@@ -163,9 +156,6 @@ def load_model(model: Model, allow_commands: bool = False) -> TransitionModel | 
     if not isinstance(model, str | os.PathLike):
         raise TypeError(f"model: expected a TransitionModel, its path or None, got {type(model).__name__}")
     return read_transition_model(model, allow_commands=allow_commands)
-
-
-model_tables = load_model
 
 
 def model_arguments(model: TransitionModel | None) -> Arguments:

@@ -1,7 +1,6 @@
 """Runs the native parsers over a stream. csrc/io/exports.h has the protocol, and call.h how to add one."""
 
 import ctypes
-import enum
 from collections.abc import Callable, Iterator
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_void_p
 from typing import Any, Protocol, TypeVar
@@ -26,16 +25,6 @@ _CPU = torch.device("cpu")
 _Self = TypeVar("_Self")
 #: A reader's results by name: ints, bytes, and new tensors on the CPU.
 Results = dict[str, Any]
-
-
-class Extent(enum.IntEnum):
-    """How much of an object to read."""
-
-    VALUES = 0
-    #: To its end, but only its sizes are given.
-    SIZES = 1
-    #: Perhaps only its header.
-    HEAD = 2
 
 
 class Pieces(Protocol):
@@ -189,7 +178,7 @@ class Parser:
         self.read("finish")
 
     def read(self, reader: str, arguments: Arguments = NO_ARGUMENTS, amount: int = 0) -> Results:
-        """Runs the reader that an `Offer` of csrc/io names. For Kaldi's objects, `amount` is an `Extent`."""
+        """Runs the reader that an `Offer` of csrc/io names."""
         exchange = self._exchange
         byte, line = exchange.byte, exchange.line
         status = _call(self._handle, reader.encode(), amount, arguments.native, len(arguments.native))
@@ -208,10 +197,6 @@ class Parser:
         if status == _MALFORMED:
             raise FormatError(f"{where}: {decode(exchange.message)}")
         raise OSError(f"{where}: reading failed") if status == _STREAM_FAILED else MemoryError(where)
-
-    def parse(self, kind: str, extent: Extent, model: Any = None) -> list[int]:
-        found = self.read(kind, NO_ARGUMENTS if model is None else model._arguments, extent)
-        return [*(value for value in found.values() if isinstance(value, int)), 0, 0]
 
     def _collect(self) -> Results:
         results: Results = {}

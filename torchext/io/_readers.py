@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 
 from torchext.io._model import Model, TransitionModel, load_model, model_arguments
-from torchext.io._parser import Extent, Parser
+from torchext.io._parser import Parser
 from torchext.io._sources import Source
 from torchext.io._tables import read_table, refuse_part
 from torchext.structures import Alignment, Lattice
 from torchext.structures.lattice import LatticeArrays
-
-Tables = TransitionModel | None
 
 _SPAN = re.compile(r" *(?:([0-9]{1,10}) *: *([0-9]{1,10})|:) *")
 # Kaldi lets a range run this many rows past the end, as segment times are rounded.
@@ -36,22 +34,7 @@ def parse_alignment(model: TransitionModel | None, parser: Parser, part: str | N
     return Alignment(found["pdfs"], found.get("phones"))
 
 
-def lattice_states(model: TransitionModel | None, extent: Extent, parser: Parser, part: str | None) -> int:
-    """For an index, as are the next two. Under `Extent.HEAD`, only whether it is 0 holds."""
-    return int(parser.read("lattice", model_arguments(model), extent)["num_states"])
-
-
-def alignment_frames(model: TransitionModel | None, extent: Extent, parser: Parser, part: str | None) -> int:
-    return int(parser.read("alignment", model_arguments(model), extent)["num_frames"])
-
-
-def matrix_rows(extent: Extent, parser: Parser, part: str | None) -> int:
-    found = parser.read("matrix", amount=extent)
-    rows = range(found["rows"])
-    return len(rows if part is None else rows[matrix_part(parser, part, len(rows), found["columns"])[0]])
-
-
-def matrix_part(parser: Parser, part: str, rows: int, columns: int) -> tuple[slice, slice]:
+def _matrix_part(parser: Parser, part: str, rows: int, columns: int) -> tuple[slice, slice]:
     """The rows and columns of an scp's range, whose ends are inclusive."""
     spans = [_SPAN.fullmatch(span) for span in (part if "," in part else f"{part},:").split(",")]
     slices = []
@@ -71,7 +54,7 @@ def parse_matrix(parser: Parser, part: str | None) -> Tensor:
     matrix: Tensor = found["values"].resize_(rows, columns)
     if part is None:
         return matrix
-    return matrix[matrix_part(parser, part, rows, columns)].clone(memory_format=torch.contiguous_format)
+    return matrix[_matrix_part(parser, part, rows, columns)].clone(memory_format=torch.contiguous_format)
 
 
 def read_lattices(

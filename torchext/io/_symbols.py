@@ -1,7 +1,6 @@
 """Kaldi's and OpenFst's symbol tables."""
 
-from torchext.io._lines import lines, shown, where
-from torchext.io._parser import decode
+from torchext.io._lines import decode, lines, shown, where
 from torchext.io._sources import Path, single
 from torchext.io._streams import Readable
 from torchext.structures import FormatError

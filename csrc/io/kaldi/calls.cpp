@@ -1,4 +1,4 @@
-// The readers of Kaldi's tables and models, as Python calls them. Arrays come only under Extent::kValues.
+// The readers of Kaldi's tables and models, as Python calls them.
 #include "io/call.h"
 #include "io/kaldi/lattice.h"
 #include "io/kaldi/matrix.h"
@@ -7,8 +7,6 @@
 
 namespace torchext::io {
 namespace {
-
-Extent extent_of(const Call& call) { return static_cast<Extent>(call.amount()); }
 
 // Edge e has the ids from ends[e - 1] up to ends[e].
 Topology::Passages passages(std::span<const int32_t> sources, std::span<const int32_t> targets,
@@ -30,13 +28,12 @@ const Offer kLoneObject("lone_object", [](Call& call) { refuse_archive(call.inpu
 const Offer kLattice("lattice", [](Call& call) {
   const Labels labels(call, 1);
   auto& lattice = call.state<Lattice>();
-  read_lattice(call.input(), labels, extent_of(call), lattice);
+  read_lattice(call.input(), labels, lattice);
   Edges& edges = lattice.edges;
   Topology(call).check(lattice.num_states, edges.sources.size(),
                        passages(edges.sources, edges.targets, edges.frame_ends, edges.labels),
                        ", or pdf + 1, which is read without a model");
   call.give("num_states", lattice.num_states);
-  if (extent_of(call) != Extent::kValues) return;
   call.give("num_finals", lattice.num_finals);
   call.give("sources", edges.sources);
   call.give("targets", edges.targets);
@@ -54,16 +51,14 @@ const Offer kAlignment("alignment", [](Call& call) {
   read_alignment(call.input(), labels, ids);
   Topology(call).check(
       2, 1, [&](size_t /*only*/) { return Passage{0, 1, ids}; }, ", or pdfs, which are read without a model");
-  call.give("num_frames", std::ssize(ids));
-  if (extent_of(call) == Extent::kValues) labels.give<int64_t>(call, ids);
+  labels.give<int64_t>(call, ids);
 });
 
 const Offer kMatrix("matrix", [](Call& call) {
   auto& matrix = call.state<Matrix>();
-  read_matrix(call.input(), extent_of(call), matrix);
+  read_matrix(call.input(), matrix);
   call.give("rows", matrix.rows);
   call.give("columns", matrix.columns);
-  if (extent_of(call) != Extent::kValues) return;
   if (matrix.wide) {
     call.give("values", matrix.doubles);
   } else {

@@ -80,8 +80,6 @@ class BinaryLatticeReader {
     check_vector_version(header_);
   }
 
-  bool empty() const { return header_.start < 0; }
-
   void read(Lattice& lattice) {
     Edges finals;
     for (int64_t state = 0; state < header_.num_states; ++state) {
@@ -95,7 +93,7 @@ class BinaryLatticeReader {
         arc(state, lattice.edges);
       }
     }
-    if (empty()) {
+    if (header_.start < 0) {
       clear(lattice);
     } else {
       finish(lattice, finals, header_.start, header_.num_states);
@@ -141,8 +139,6 @@ class TextLatticeReader {
     if (!input.at_line_end()) wrong_kind(input, false, "a lattice, which starts on the line after its key");
     input.end_line();
   }
-
-  bool empty() { return input_.at_line_end(); }
 
   void read(Lattice& lattice) {
     for (; !input_.at_line_end(); input_.end_line()) line(lattice.edges);
@@ -205,25 +201,16 @@ class TextLatticeReader {
   TextStates states_{"lattice"};
 };
 
-template <class Reader>
-void read_with(Reader reader, Extent extent, Lattice& lattice) {
-  if (extent == Extent::kHead) {
-    lattice.num_states = reader.empty() ? 0 : 1;
-  } else {
-    reader.read(lattice);
-  }
-}
-
 }  // namespace
 
-void read_lattice(Input& input, const Labels& labels, Extent extent, Lattice& lattice) {
+void read_lattice(Input& input, const Labels& labels, Lattice& lattice) {
   clear(lattice);
   if (input.starts_with(kFstMagic)) {
-    read_with(BinaryLatticeReader(input, labels), extent, lattice);
+    BinaryLatticeReader(input, labels).read(lattice);
   } else if (open_object(input, kLatticeKind)) {
     wrong_kind(input, true, kLatticeKind);
   } else {
-    read_with(TextLatticeReader(input, labels), extent, lattice);
+    TextLatticeReader(input, labels).read(lattice);
   }
 }
 

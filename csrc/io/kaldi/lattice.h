@@ -25,7 +25,7 @@ struct Lattice {
   Edges edges;
 };
 
-// Reuses the memory of `lattice`. Under Extent::kHead it only tells whether `num_states` is 0.
-void read_lattice(Input& input, const Labels& labels, Extent extent, Lattice& lattice);
+// Reuses the memory of `lattice`.
+void read_lattice(Input& input, const Labels& labels, Lattice& lattice);
 
 }  // namespace torchext::io

@@ -5,21 +5,18 @@ namespace {
 
 constexpr const char* kMatrixKind = "a matrix";
 
-// Sets the shape, and says whether the caller is to read the values; if not, deals with their bytes.
-bool begin_values(Input& input, Extent extent, Matrix& matrix, int64_t value_bytes,
-                  int64_t column_bytes = 0) {
+void check_size(const Matrix& matrix) {
   require(matrix.rows * matrix.columns <= kMostMatrixValues, "a matrix of ", matrix.rows, " by ",
           matrix.columns, " has more than ", kMostMatrixValues, " values");
-  if (extent == Extent::kSizes) input.skip((matrix.rows * value_bytes + column_bytes) * matrix.columns);
-  return extent == Extent::kValues;
 }
 
 template <class T>
-void read_plain(Input& input, Extent extent, Matrix& matrix, std::vector<T>& values) {
+void read_plain(Input& input, Matrix& matrix, std::vector<T>& values) {
   Fields fields(input, true);
   matrix.rows = fields.integer(0, kMostMatrixValues, "a number of rows");
   matrix.columns = fields.integer(0, kMostMatrixValues, "a number of columns");
-  if (begin_values(input, extent, matrix, sizeof(T))) input.append(values, matrix.rows * matrix.columns);
+  check_size(matrix);
+  input.append(values, matrix.rows * matrix.columns);
 }
 
 struct Range {
@@ -31,15 +28,15 @@ Range read_compressed_header(Input& input, Matrix& matrix) {
   const Range range{.least = input.read<float>(), .width = input.read<float>()};
   matrix.rows = in_range(input.read<int32_t>(), 0, kMostMatrixValues, "a number of rows");
   matrix.columns = in_range(input.read<int32_t>(), 0, kMostMatrixValues, "a number of columns");
+  check_size(matrix);
   return range;
 }
 
 // CM2 and CM3: codes spread evenly over one range. Here and below the roundings are those that give
 // Kaldi's bits.
 template <class Code>
-void read_uniform(Input& input, Extent extent, Matrix& matrix) {
+void read_uniform(Input& input, Matrix& matrix) {
   const Range range = read_compressed_header(input, matrix);
-  if (!begin_values(input, extent, matrix, sizeof(Code))) return;
   std::vector<Code> codes;
   input.append(codes, matrix.rows * matrix.columns);
   const auto step = static_cast<float>(range.width * (1.0 / std::numeric_limits<Code>::max()));
@@ -49,14 +46,13 @@ void read_uniform(Input& input, Extent extent, Matrix& matrix) {
 }
 
 // CM: each column has its own values at the codes 0, 64, 192 and 255, with straight lines between.
-void read_piecewise(Input& input, Extent extent, Matrix& matrix) {
+void read_piecewise(Input& input, Matrix& matrix) {
   constexpr size_t kKnots = 4;
   constexpr int kKnotCodes[kKnots] = {0, 64, 192, 255};
   constexpr double kSlopes[kKnots - 1] = {1 / 64.0, 1 / 128.0, 1 / 63.0};
   const Range range = read_compressed_header(input, matrix);
   // Kaldi gives an empty matrix a header that is four bytes too long.
   if (matrix.rows == 0 && matrix.columns == 0) input.accept({"\0\0\0\0", 4});
-  if (!begin_values(input, extent, matrix, 1, kKnots * sizeof(uint16_t))) return;
   const auto rows = static_cast<size_t>(matrix.rows);
   const auto columns = static_cast<size_t>(matrix.columns);
   std::vector<uint16_t> knots;
@@ -103,7 +99,7 @@ void read_text(Input& input, Matrix& matrix) {
 
 }  // namespace
 
-void read_matrix(Input& input, Extent extent, Matrix& matrix) {
+void read_matrix(Input& input, Matrix& matrix) {
   matrix.rows = matrix.columns = 0;
   matrix.wide = false;
   matrix.floats.clear();
@@ -111,16 +107,16 @@ void read_matrix(Input& input, Extent extent, Matrix& matrix) {
   if (!open_object(input, kMatrixKind)) {
     read_text(input, matrix);
   } else if (input.accept("FM ")) {
-    read_plain(input, extent, matrix, matrix.floats);
+    read_plain(input, matrix, matrix.floats);
   } else if (input.accept("DM ")) {
     matrix.wide = true;
-    read_plain(input, extent, matrix, matrix.doubles);
+    read_plain(input, matrix, matrix.doubles);
   } else if (input.accept("CM ")) {
-    read_piecewise(input, extent, matrix);
+    read_piecewise(input, matrix);
   } else if (input.accept("CM2 ")) {
-    read_uniform<uint16_t>(input, extent, matrix);
+    read_uniform<uint16_t>(input, matrix);
   } else if (input.accept("CM3 ")) {
-    read_uniform<uint8_t>(input, extent, matrix);
+    read_uniform<uint8_t>(input, matrix);
   } else {
     if (input.starts_with("CM") && (input.peek(2) == Input::kEnd || input.peek(3) == Input::kEnd)) {
       input.cut_off();

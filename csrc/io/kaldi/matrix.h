@@ -15,6 +15,6 @@ struct Matrix {
 };
 
 // Reuses the memory of `matrix`.
-void read_matrix(Input& input, Extent extent, Matrix& matrix);
+void read_matrix(Input& input, Matrix& matrix);
 
 }  // namespace torchext::io

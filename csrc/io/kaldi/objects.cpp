@@ -91,19 +91,12 @@ void read_binary_alignment(Input& input, const Labels& labels, std::vector<int32
   labels.checked(unknown->first);
 }
 
-void skip_byte_order_mark(Input& input) {
-  input.accept(kMark);
-  // Offsets count these files' bytes, so they are never decoded.
-  require(!input.starts_with("\xFF\xFE") && !input.starts_with("\xFE\xFF"),
-          "the file is UTF-16 text: save it as UTF-8");
-}
-
 }  // namespace
 
 bool read_key(Input& input, std::string& key) {
   // Files that were joined end to end can have a mark before any key.
   input.skip_blank();
-  skip_byte_order_mark(input);
+  input.accept(kMark);
   input.skip_blank();
   if (input.peek() == Input::kEnd) return false;
   if (input.starts_with(kBinaryMarker) || input.starts_with(kFstMagic)) {
@@ -134,12 +127,13 @@ void refuse_archive(Input& input) {
   const int next = input.peek_beyond(size);
   const bool opens_object = next == 0 || next == '[' || next == static_cast<unsigned char>(kFstMagic[0]);
   // A text graph or alignment starts with a number.
-  require(!opens_object && (is_number || !(is_digit(next) || next == '\n' || next == '\r')), kNeedsOffset);
+  const bool opens_text = is_digit(next) || next == '\n' || next == '\r';
+  require(!opens_object && (is_number || !opens_text), kNeedsOffset);
 }
 
 bool open_object(Input& input, const char* expected) {
   if (input.position() == 0) {
-    skip_byte_order_mark(input);
+    input.accept(kMark);
     require(input.peek() != Input::kEnd, "expected ", expected, ", got an empty file");
   }
   if (input.peek() == 0 || input.peek() == static_cast<unsigned char>(kFstMagic[0])) input.forget_lines();

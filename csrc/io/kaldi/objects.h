@@ -10,10 +10,6 @@ namespace torchext::io {
 constexpr std::string_view kBinaryMarker{"\0B", 2};
 constexpr std::string_view kFstMagic = "\xD6\xFD\xB2\x7E";
 
-// How much of an object to read. An index needs sizes but no values, and where it has offsets it need
-// not find the object's end either.
-enum class Extent : uint8_t { kValues, kSizes, kHead };
-
 // Reads an archive's or an scp's next key and the one space after it. False at the end of the file.
 bool read_key(Input& input, std::string& key);
 
