@@ -43,9 +43,9 @@ TORCHEXT_DEVICE void sum_some_lists(const Step& step, int32_t first, int32_t lis
   constexpr int kTile = kLoads * kStepThreads;
   // A gap after every 16 entries keeps lists of that common length out of each other's banks.
   constexpr int kGapEvery = 16;
-  __shared__ Uninitialized<Value[kTile + (kTile / kGapEvery)]> storage;
+  alignas(Value) __shared__ unsigned char storage[(kTile + (kTile / kGapEvery)) * sizeof(Value)];
   __shared__ int32_t limits[2];
-  Value* tile = storage.get();
+  auto* tile = reinterpret_cast<Value*>(storage);
 
   const int thread = static_cast<int>(threadIdx.x);
   const Range own = thread < lists ? step.entries(first + thread) : Range{};

@@ -1,5 +1,5 @@
 #include "matrix/arguments.h"
-#include "matrix/blocks/products.h"
+#include "parallel/products.h"
 
 namespace torchext::matrix {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <array>
 
-#include "matrix/blocks/products.h"
+#include "parallel/products.h"
 
-namespace torchext::matrix {
+namespace torchext {
 namespace {
 
 using torch::stable::Tensor;
@@ -70,4 +70,4 @@ void multiply(std::span<const Product> products, Workspace& /*work*/) {
   }
 }
 
-}  // namespace torchext::matrix
+}  // namespace torchext

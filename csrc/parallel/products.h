@@ -3,12 +3,13 @@
 
 #include <span>
 
-#include "parallel/partial_sums.h"
+#include "core/workspace.h"
 
-namespace torchext::matrix {
+namespace torchext {
 
 // c = a @ b for stacks [count, M, K], [count, K, N] and [count, M, N] of one dtype, none of them empty.
-// c lies along its rows, and the others have a leading_dimension.
+// c lies along its rows, and the others have a leading_dimension. On the GPU, c may be float32 where a and b
+// have half precision.
 struct Product {
   Strided a;
   Strided b;
@@ -35,4 +36,4 @@ inline int64_t element_bytes(DType dtype) {
 
 void multiply(std::span<const Product> products, Workspace& work);
 
-}  // namespace torchext::matrix
+}  // namespace torchext

@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "core/cuda.cuh"
-#include "matrix/blocks/products.h"
+#include "parallel/products.h"
 
-namespace torchext::matrix {
+namespace torchext {
 namespace {
 
 void check_blas(cublasStatus_t status) {
@@ -54,17 +54,18 @@ void multiply_one(const Blas& blas, const Product& product) {
   const auto& [a, b, c] = product;
   constexpr cudaDataType_t kTypes[] = {CUDA_R_16F, CUDA_R_16BF, CUDA_R_32F, CUDA_R_64F};
   const cudaDataType_t type = kTypes[static_cast<int>(a.dtype)];
+  const cudaDataType_t result = kTypes[static_cast<int>(c.dtype)];
   const auto run = [&]<class Real>(Real one, cublasComputeType_t compute) {
     const Real zero = 0;
     if (a.sizes[0] == 1) {
       return cublasGemmEx_64(blas, operation(b), operation(a), c.sizes[2], c.sizes[1], a.sizes[2], &one,
                              b.data, type, leading_dimension(b), a.data, type, leading_dimension(a), &zero,
-                             c.data, type, leading_dimension(c), compute, CUBLAS_GEMM_DEFAULT);
+                             c.data, result, leading_dimension(c), compute, CUBLAS_GEMM_DEFAULT);
     }
     return cublasGemmStridedBatchedEx_64(
         blas, operation(b), operation(a), c.sizes[2], c.sizes[1], a.sizes[2], &one, b.data, type,
         leading_dimension(b), b.strides[0], a.data, type, leading_dimension(a), a.strides[0], &zero, c.data,
-        type, leading_dimension(c), c.strides[0], a.sizes[0], compute, CUBLAS_GEMM_DEFAULT);
+        result, leading_dimension(c), c.strides[0], a.sizes[0], compute, CUBLAS_GEMM_DEFAULT);
   };
   check_blas(a.dtype == DType::kFloat64 ? run(1.0, CUBLAS_COMPUTE_64F) : run(1.0F, CUBLAS_COMPUTE_32F));
 }
@@ -225,4 +226,4 @@ void multiply(std::span<const Product> products, Workspace& work) {
   }
 }
 
-}  // namespace torchext::matrix
+}  // namespace torchext
