@@ -32,8 +32,13 @@ class Case:
     spoil: Callable | None = None
     #: Turns the function's arguments into the operator's.
     for_operator: Callable = unpack_batches
-    #: For float32, relative to the largest value.
+    #: twice(inputs) returns them with one tensor as two of the differentiable arguments. Without it the test
+    #: pairs the first two of one shape, if there are any.
+    twice: Callable | None = None
+    #: For float32, relative to the largest value of each row.
     tolerance: float = 3e-5
+    #: The same for float16 and bfloat16, in multiples of their eps.
+    half_tolerance: float = 2
     #: The positions of outputs that measure rounding, and so differ between dtypes.
     noise: tuple = ()
     #: Whether to compile with Inductor too, which takes seconds. One or two operators of a family should.
@@ -42,3 +47,7 @@ class Case:
     capturable: bool = True
     #: The arguments that an operator whose name ends in _ overwrites. They stand for its outputs.
     written: tuple = ()
+    #: The arguments that autocast narrows, as it does those of a linear layer.
+    narrowed: tuple = ()
+    #: The arguments that may be on the host whatever the operator's device.
+    anywhere: tuple = ()

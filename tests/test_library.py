@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 import torchext
 from torchext._ops import library as _library
@@ -22,13 +23,13 @@ def test_each_cuda_problem_says_what_to_do(monkeypatch):
 
 
 def test_an_old_pytorch_is_named(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.9.1+cpu"))
     with pytest.raises(ImportError, match=r"needs PyTorch 2\.10 or later, and this is PyTorch 2\.9\.1"):
         _library._load_cpu()
 
 
 def test_a_missing_or_damaged_library_says_what_to_do(monkeypatch, tmp_path):
-    monkeypatch.setattr(_library, "_FOLDER", _library._find_folder(tmp_path / "torchext"))
+    monkeypatch.setattr(_library, "_FOLDER", tmp_path / "torchext" / "_native")
     with pytest.raises(ImportError, match=r"is not in .*torchext/_native\. In a checkout, run `make build`"):
         _library._load_cpu()
     _library._FOLDER.mkdir(parents=True)
@@ -39,15 +40,15 @@ def test_a_missing_or_damaged_library_says_what_to_do(monkeypatch, tmp_path):
 
 def test_a_meta_tensor_among_real_ones_is_refused():
     logits, scores = torch.randn(1, 2, 11), torch.zeros(1, 2, device="meta")
-    with pytest.raises(ValueError, match="some on meta and some on cpu"):
+    with pytest.raises(ValueError, match="beam_scores: expected device cpu, where logits is, got meta"):
         torchext.attention.beam_step(logits, scores, 3)
     assert torchext.attention.beam_step(logits.to("meta"), scores, 3)[0].shape == (1, 3)
 
 
-def test_a_checkout_after_pip_install_without_cuda(device, tmp_path):
+def test_a_build_without_cuda(device, tmp_path):
     ignore = shutil.ignore_patterns("_native", "corpus")
     shutil.copytree(Path(torchext.__file__).parent, tmp_path / "torchext", ignore=ignore)
-    built = tmp_path / "build" / "native"
+    built = tmp_path / "torchext" / "_native"
     built.mkdir(parents=True)
     shutil.copy(_library._FOLDER / "cpu.so", built)
     (built / "build.json").write_text(json.dumps({"torch": "2.10", "cuda": None}))

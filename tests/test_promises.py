@@ -1,6 +1,7 @@
 """Holds every public operator to the eight promises of docs/architecture.md."""
 
 import importlib
+import itertools
 import math
 from pathlib import Path
 
@@ -16,6 +17,15 @@ CASES = [
     for case in importlib.import_module(f"tests.{path.parent.name}.cases").CASES
 ]
 IDS = [3, 0, 5]
+#: What stands for NaN among int64 results on CUDA.
+INVALID_INTEGER = -(2**40)
+# float64 on the CPU is the yardstick here. Each family's own tests hold it to an independent reference.
+DEVICES_AND_DTYPES = [
+    pytest.param(device, dtype, marks=[pytest.mark.cuda] if device == "cuda" else [], id=f"{device}-{dtype}")
+    for device in ("cpu", "cuda")
+    for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+    if (device, dtype) != ("cpu", torch.float64)
+]
 
 
 def cases(condition=lambda case: True):
@@ -99,11 +109,12 @@ def test_the_operator_is_the_function(case, device):
 
 
 @cases()
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_1_dtypes(case, device, dtype):
-    inputs = inputs_of(case, device, dtype)
+@pytest.mark.parametrize(("place", "dtype"), DEVICES_AND_DTYPES)
+def test_1_dtypes(case, place, dtype):
+    inputs = inputs_of(case, place, dtype)
     rounded = map_tensors(lambda x: x.double() if x.is_floating_point() else x, inputs_of(case, "cpu", dtype))
-    tolerance = {torch.float64: 1e-11, torch.float32: case.tolerance}.get(dtype, 2 * torch.finfo(dtype).eps)
+    half = case.half_tolerance * torch.finfo(dtype).eps
+    tolerance = {torch.float64: 1e-11, torch.float32: case.tolerance}.get(dtype, half)
     actual, expected = (
         [x for i, x in enumerate(run(case, given)) if i not in case.noise] for given in (inputs, rounded)
     )
@@ -222,11 +233,30 @@ def test_6_current_stream_and_cuda_graphs(case):
 
 @cases()
 def test_7_autocast(case, device):
+    """It changes no dtype and no bit, but narrows the operands of what stands for a linear layer."""
     for dtype in (torch.float32, torch.bfloat16):
         inputs = inputs_of(case, device, dtype)
         with torch.autocast(device.type, torch.bfloat16):
             results = run(case, inputs)
-        assert_all_near(results, run(case, inputs), 2 * torch.finfo(torch.bfloat16).eps)
+        if not case.narrowed:
+            assert_same_bits(results, run(case, inputs))
+            continue
+
+        def narrowing(**given):
+            return case.function(**given | {name: given[name].bfloat16() for name in case.narrowed})
+
+        expected = run(case, inputs, narrowing)
+        assert [x.dtype for x in results] == [x.dtype for x in expected]
+        # A gradient may skip the rounding to bfloat16 on its way back.
+        assert_all_near(results, expected, torch.finfo(torch.bfloat16).eps)
+
+
+@cases()
+def test_7_inference_mode(case, device):
+    inputs = inputs_of(case, device)
+    with torch.inference_mode():
+        results = outputs_of(case, with_leaves(case, inputs))
+    assert_same_bits(results, outputs_of(case, inputs))
 
 
 @cases(lambda case: case.capturable)
@@ -247,6 +277,71 @@ def test_7_inductor(case, device):
     inputs = case.for_operator(inputs_of(case, device))
     compiled = torch.compile(lambda **inputs: operator(**inputs), fullgraph=True)
     assert_all_near(run(case, inputs, compiled), run(case, inputs, operator), 1e-6)
+
+
+def with_one_tensor_twice(case, inputs):
+    """None if no two differentiable arguments can be one tensor."""
+    if case.twice:
+        return case.twice(inputs)
+    for first, second in itertools.combinations(case.differentiable, 2):
+        if inputs[first].shape == inputs[second].shape:
+            return inputs | {first: inputs[second]}
+    return None
+
+
+@cases(lambda case: case.differentiable and case.capturable)
+def test_7_the_same_tensor_for_two_arguments(case, device):
+    """Where no two arguments fit one tensor, it is the argument of two calls in one graph."""
+    inputs = with_leaves(case, inputs_of(case, device, torch.float64, IDS[:2]))
+    shared = with_one_tensor_twice(case, inputs)
+    inputs, calls = (shared, 1) if shared else (inputs, 2)
+    leaves = list({id(inputs[name]): inputs[name] for name in case.differentiable}.values())
+    assert len(leaves) < len(case.differentiable) or not shared
+
+    def outputs(**given):
+        return [output for _ in range(calls) for output in flatten(case.function(**given))]
+
+    def results(function):
+        tracked = [output for output in function(**inputs) if output.requires_grad]
+        return [*tracked, *torch.autograd.grad(tracked, leaves, list(map(incoming_for, tracked)))]
+
+    def apart(**given):
+        return outputs(**given | {name: given[name].clone() for name in case.differentiable})
+
+    torch.compiler.reset()
+    expected = results(apart)
+    assert_all_near(results(outputs), expected, 1e-12)
+    compiled = torch.compile(outputs, fullgraph=True, backend="aot_eager" if shared else "eager")
+    assert_all_near(results(compiled), expected, 1e-12)
+
+
+@cases(lambda case: case.differentiable and case.capturable)
+def test_7_export(case, device):
+    """The examples require no gradient, and the program gives it all the same."""
+    inputs = inputs_of(case, device, ids=IDS[:2])
+
+    class Module(torch.nn.Module):
+        def forward(self, *values):
+            return flatten(case.function(**inputs | dict(zip(case.differentiable, values, strict=True))))
+
+    examples = tuple(torch.rand_like(inputs[name]) for name in case.differentiable)
+    module = torch.export.export(Module(), examples).module()
+
+    def exported(**given):
+        return module(*(given[name] for name in case.differentiable))
+
+    assert_all_near(run(case, inputs, exported), run(case, inputs), 1e-6)
+
+
+@cases()
+def test_7_another_default_device(case, device):
+    """A tensor that is made without a device shows as one on the wrong device, or as one without values."""
+    inputs = inputs_of(case, device)
+    expected = run(case, inputs)
+    for default in {"meta", "cpu", *(["cuda"] if torch.cuda.is_available() else [])} - {device.type}:
+        with torch.device(default):
+            results = run(case, inputs)
+        assert_same_bits(results, expected)
 
 
 @cases()
@@ -293,10 +388,15 @@ def test_7_other_derivatives_are_right_or_raise(case, device):
             (a - b) / 2e-6 for a, b in zip(flatten(measure(*ahead)), flatten(measure(*behind)), strict=True)
         ]
 
+    def pulled_back(*values):
+        total, pull = torch.func.vjp(scalar, *values)
+        return pull(torch.ones_like(total))
+
     assert_all_near(torch.func.grad(scalar, tuple(range(len(values))))(*values), gradient(*values), 1e-12)
     for derivative, measure in [
         (lambda: torch.func.jvp(scalar, values, tuple(tangents))[1], scalar),
         (lambda: torch.autograd.grad(gradient(*values), values, tangents), gradient),
+        (lambda: torch.autograd.grad(pulled_back(*values), values, tangents), gradient),
     ]:
         try:
             actual = flatten(derivative())
@@ -314,14 +414,24 @@ def test_8_a_wrong_dtype_is_named(case, device):
             case.function(**inputs | {name: inputs[name].to(torch.complex64)})
 
 
-@cases()
-@pytest.mark.cuda
-def test_8_a_wrong_device_is_named(case):
-    inputs = inputs_of(case, "cuda")
-    movable = [name for name, value in inputs.items() if hasattr(value, "to")]
-    for name in movable if len(movable) > 1 else []:
-        with pytest.raises(ValueError, match=rf"(?s)(?=.*{name})(?=.*cpu)"):
-            case.function(**inputs | {name: inputs[name].to("cpu")})
+def movable(case, inputs):
+    """The arguments that must be on the operator's device."""
+    names = [name for name, value in inputs.items() if hasattr(value, "to") and name not in case.anywhere]
+    return names if len(names) > 1 else []
+
+
+@cases(lambda case: movable(case, case.make(IDS[:1])))
+def test_8_a_wrong_device_is_named(case, device):
+    if device.type == "cpu" and not case.capturable:
+        pytest.skip("a size that depends on the data cannot be found on meta")
+    inputs = inputs_of(case, device)
+    wrong = "cpu" if device.type == "cuda" else "meta"
+    for name in movable(case, inputs):
+        # Only on a GPU do the kernels check. Elsewhere a name may be that of the private operator's schema.
+        with pytest.raises(
+            ValueError, match=rf"(?s)(?=.*{name})(?=.*cpu)" if wrong == "cpu" else "device.*meta"
+        ):
+            case.function(**inputs | {name: inputs[name].to(wrong)})
 
 
 @cases(lambda case: case.spoil)
@@ -333,9 +443,7 @@ def test_8_a_bad_index(case, device, monkeypatch):
     if device.type == "cuda":
         outputs = run(case, inputs)[: len(clean)]
         result = case.item_of(outputs, inputs, 0)[0]
-        assert (
-            result.isnan() if result.is_floating_point() else result == torch.iinfo(result.dtype).min
-        ).any()
+        assert (result.isnan() if result.is_floating_point() else result == INVALID_INTEGER).any()
         assert_same_bits(case.item_of(outputs, inputs, len(IDS) - 1), last)
         monkeypatch.setenv("TORCHEXT_CHECK", "1")
     with pytest.raises(ValueError, match="expected"):

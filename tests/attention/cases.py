@@ -129,7 +129,10 @@ ZEROING = {"padding": finished_rows, "spoil": spoil_length}
 
 CASES = [
     case("masked_softmax", softmax(lengths), "scores", item_of=hypotheses_of(0), **INDEXED),
-    case("masked_log_softmax", softmax(holes), "scores", item_of=hypotheses_of(0), **INDEXED),
+    # As PyTorch's, its gradient starts from the rounded result, and in one row of two entries nearly cancels.
+    case(
+        "masked_log_softmax", softmax(holes), "scores", item_of=hypotheses_of(0), half_tolerance=12, **INDEXED
+    ),
     case("log_softmax", lambda ids: {"x": drawn(ids, 0, 3, VOCABULARY)}, "x"),
     case("layer_norm", normalising, "x", "weight", "bias"),
     case("weighted_sum", weighting, "weights", "values", item_of=hypotheses_of(), **INDEXED),

@@ -71,6 +71,11 @@ def with_blocks_like_x(x, blocks):
     return matrix.block_diag_matmul(x, [block.to(x.dtype) for block in blocks])
 
 
+def square_for_both(inputs):
+    square = inputs["a"][:, :4, :4].detach().clone().requires_grad_()
+    return inputs | {"a": square, "b": square} | ({"shapes": [(1, 3), (3, 1)]} if "shapes" in inputs else {})
+
+
 def quotients(ids):
     return {"a": drawn(ids, 0, 9), "b": drawn(ids, 1, 9), "c": drawn(ids, 2, 9).abs() + 0.5}
 
@@ -99,14 +104,16 @@ CASES = [
         spoil=spoil("lengths", 99),
     ),
     of_tensors(matrix.group_pnorm, {"x": (2, 12)}, {"group_size": 3}),
-    of_tensors(matrix.scale_groups, {"x": (12,), "scales": (4,)}),
+    of_tensors(matrix.scale_groups, {"x": (12,), "scales": (4,)}, twice=lambda x: x | {"x": x["scales"]}),
     of_tensors(matrix.gather_rows, {"x": (4, 6)}, INDEX),
     of_tensors(matrix.gather_columns, {"x": (4, 6)}, INDEX),
     of_tensors(matrix.sum_column_ranges, {"x": (4, 6)}, RANGES),
     Case("block_diag_matmul", with_blocks_like_x, blocks, ("x",)),
-    of_tensors(matrix.matmul_diag_blocks, {"a": (7, 4), "b": (4, 6)}, {"shapes": SHAPES}),
-    of_tensors(matrix.diag_matmul, {"a": (5, 6), "b": (6, 5)}),
-    of_tensors(matrix.trace_matmul, {"a": (5, 6), "b": (6, 5)}),
+    of_tensors(
+        matrix.matmul_diag_blocks, {"a": (7, 4), "b": (4, 6)}, {"shapes": SHAPES}, twice=square_for_both
+    ),
+    of_tensors(matrix.diag_matmul, {"a": (5, 6), "b": (6, 5)}, twice=square_for_both),
+    of_tensors(matrix.trace_matmul, {"a": (5, 6), "b": (6, 5)}, twice=square_for_both),
     of_tensors(matrix.pack_triangle, {"x": (4, 4)}, {"source": "mean"}),
     of_tensors(matrix.unpack_triangle, {"packed": (10,)}, {"fill": "symmetric"}),
     of_tensors(matrix.packed_diagonal, {"packed": (10,)}),

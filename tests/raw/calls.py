@@ -14,13 +14,18 @@ from tests.test_promises import CASES, flatten, inputs_of, operator_of, with_lea
 from torchext import align, lattice
 from torchext.structures._graph_tables import LEAST_ARCS
 
-#: By the name in torch.ops.torchext, with the overload if that is not the default.
+#: By the name in torch.ops.torchext, with the overload if that is not the default. Private operators that are
+#: written in Python touch no memory themselves, and are left out.
 SCHEMAS = {
     f"{schema.name.removeprefix('torchext::')}.{schema.overload_name}".rstrip("."): schema
     for schema in sorted(
         torch._C._jit_get_all_schemas(), key=lambda schema: (schema.name, schema.overload_name)
     )
     if schema.name.startswith("torchext::")
+    and not (
+        schema.name.startswith("torchext::_")
+        and torch._C._dispatch_has_kernel_for_dispatch_key(schema.name, "CompositeExplicitAutograd")
+    )
 }
 BATCHES = [
     (torch.float32, [3, 0, 5]),
@@ -53,8 +58,8 @@ def with_wide_lattices(inputs):
 
 
 @functools.cache
-def large_graph():
-    return graphs.build(graphs.random_spec(0, states=300, extra=LEAST_ARCS))
+def large_graph(arcs=LEAST_ARCS):
+    return graphs.build(graphs.random_spec(0, states=300, extra=arcs))
 
 
 def on_word_lattices(operator):
@@ -85,6 +90,9 @@ MORE_CASES = [
     on_word_lattices("lattice_edge_acoustic_scores"),
     changed("graph_mmi_loss", lambda x: x | {"denominator": large_graph()}),
     changed("graph_best_path", lambda x: x | {"graphs": large_graph()}),
+    # Above 4,096 arcs the search has a sweep of its own.
+    changed("graph_best_path", lambda x: x | {"graphs": large_graph(4200)}),
+    changed("graph_make_lattices", lambda x: x | {"graphs": large_graph(4200)}),
     changed("graph_log_partition", lambda x: x | {"graphs": large_graph(), "leaky_hmm": 0.0}),
     changed("edit_distance", lambda x: x | {"all_pairs": True, "a": x["a"].byte(), "b": x["b"].byte()}),
     tracing("edit_distance", "edit"),
@@ -117,7 +125,7 @@ class Recorder(TorchDispatchMode):
         self.calls[name].append({key: mapped(hold, torch.Tensor, value) for key, value in values.items()})
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "torchext":
+        if operator.name().removeprefix("torchext::") in SCHEMAS:
             self.note(operator, args, kwargs or {})
         return operator(*args, **kwargs or {})
 

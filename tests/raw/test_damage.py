@@ -32,11 +32,12 @@ HANG_SECONDS = 30
 FAULTS = re.compile(
     "CUDA error(?!: out of memory)|INTERNAL ASSERT|out of bounds for dimension|index out of range in self"
 )
-ALWAYS_RAISES = "_unsupported_gradient"
+#: An operator gets more than EXAMPLES calls, up to this many, until one has returned and one has raised.
+PATIENCE = 200
 
 
-class OutOfTime(BaseException):
-    """Passes through Hypothesis, which has no limit on time."""
+class Enough(BaseException):
+    """Passes through Hypothesis, which has no other way to stop early."""
 
 
 @pytest.fixture
@@ -83,13 +84,13 @@ def attempt(name, arguments, device):
 def test_damaged_calls(name, device, monkeypatch):
     calls = valid_calls(name, device)
     assert calls, f"no case calls {name}: add one to a cases.py, or to MORE_CASES in tests/raw/calls.py"
-    assert attempt(name, calls[0], device) or name == ALWAYS_RAISES
+    assert attempt(name, calls[0], device)
     outcomes = collections.Counter()
     end = time.monotonic() + SECONDS
 
     @seed(f"{SEED} {name}")
     @settings(
-        max_examples=EXAMPLES,
+        max_examples=max(EXAMPLES, PATIENCE),
         database=None,
         deadline=None,
         phases=[Phase.generate],
@@ -102,11 +103,11 @@ def test_damaged_calls(name, device, monkeypatch):
             monkeypatch.setenv(switch, rng.choice("001"))
         print(f"\ncall {outcomes.total()} of {name}, damaged in {ways}: {arguments}", end=" ", flush=True)
         outcomes[attempt(name, arguments, device)] += 1
-        if time.monotonic() > end:
-            raise OutOfTime
+        if time.monotonic() > end or (outcomes.total() >= EXAMPLES and len(outcomes) == 2):
+            raise Enough
 
-    with contextlib.suppress(OutOfTime):
+    with contextlib.suppress(Enough):
         check()
-    if outcomes.total() >= 200 and name != ALWAYS_RAISES:
+    if time.monotonic() <= end:
         assert outcomes[True] and outcomes[False], "the damage never reaches the kernels, or never a check"
     print(f"\n{name} passed: {outcomes[True]} calls returned and {outcomes[False]} raised", flush=True)

@@ -2,15 +2,16 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from operator import itemgetter
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from torchext._ops.library import LIBRARY
+from torchext._ops.schema import Schema
 
-if TYPE_CHECKING:
-    from torchext._ops.operators import Operator
+_SOURCES = ("tensor", "result", "value", "shape", "dtype", "grad", "want")
 
 
 class Derivative:
@@ -26,177 +27,186 @@ class Derivative:
     returns for an unwanted one is dropped. Any other gradient raises, as does a forward-mode derivative.
     """
 
-    def __init__(
-        self,
-        operator: "Operator[Any]",
-        tensors: list[int],
-        lists: list[int],
-        formula: Callable[..., Any] | None = None,
-        inputs: tuple[str, ...] = (),
-        results: tuple[str, ...] = (),
+    def __init__(self, schema: Schema, run: Callable[[tuple[Any, ...]], Any]) -> None:
+        self._schema, self._run = schema, run
+        self._generate(None, (), ())
+
+    def formula_of(self, *inputs: str, results: tuple[str, ...] = ("result",)) -> Callable[[Any], Any]:
+        def register(formula: Callable[..., Any]) -> Callable[..., Any]:
+            self._generate(formula, inputs, results)
+            return formula
+
+        return register
+
+    def apply_to_all(self, args: tuple[Any, ...], transformed: bool = False) -> Any:
+        """As `apply`, with the lists' entries too. A batch's tables are spared this, which costs time."""
+        for at in self._schema.lists:
+            args += tuple(args[at])
+        return self._transformable.apply(*args) if transformed else self.apply(*args)
+
+    def _generate(
+        self, formula: Callable[..., Any] | None, inputs: tuple[str, ...], results: tuple[str, ...]
     ) -> None:
-        self.operator, self.formula, self.lists = operator, formula, lists
-        self.count = len(operator.names)
-        self.inputs = [operator.names.index(name) for name in inputs]
-        self.refused = [at for at in tensors if at not in self.inputs]
-        self.listed_results = operator.returns == ("List[Tensor]",)
-        # Pairs of a parameter's position, and of an argument's or a result's.
-        self.grads: list[tuple[int, int]] = []
-        self.wants: list[tuple[int, int]] = []
-        self.tensors: list[tuple[int, int]] = []
-        self.results: list[tuple[int, int]] = []
-        self.values: list[tuple[int, int]] = []
-        self.attributes: list[tuple[int, int, str]] = []
-        parameters = list(inspect.signature(formula).parameters) if formula else []
-        for slot, name in enumerate(parameters):
-            self._bind(slot, name, tensors, results)
-        self.slots = len(parameters)
-        self.saved_slots = [slot for slot, _ in self.tensors + self.results]
-        differentiable = [at for _, at in self.grads]
-        self.constant_results = [at for at in range(len(operator.returns)) if at not in differentiable]
-        self.plain, self.transformable = self._functions()
+        """A Function that takes the operator's arguments, and then perhaps the entries of its lists."""
+        run, count, listed = self._run, len(self._schema.names), self._schema.returns == ("List[Tensor]",)
+        plan = _Plan(self._schema, formula, inputs, results)
+        save = plan.save
 
-    def _bind(self, slot: int, name: str, tensors: list[int], results: tuple[str, ...]) -> None:
-        names = self.operator.names
-        prefix, _, rest = name.partition("_")
-        stem, _, suffix = name.rpartition("_")
-        if name == "grad" or (prefix == "grad" and rest in results):
-            self.grads.append((slot, results.index(rest) if rest else 0))
-        elif name in names:
-            at = names.index(name)
-            (self.tensors if at in tensors else self.values).append((slot, at))
-        elif name in results:
-            self.results.append((slot, results.index(name)))
-        elif prefix == "want" and rest in names:
-            self.wants.append((slot, names.index(rest)))
-        elif suffix in ("shape", "dtype") and stem in names:
-            self.attributes.append((slot, names.index(stem), suffix))
-        else:
-            raise TypeError(f"{self.operator.name}: its formula's {name} is not in {names} or {results}")
+        def forward(*given: Any) -> Any:
+            output = run(given[:count])
+            return tuple(output) if listed else output  # autograd does not look into a list
 
-    def _functions(self) -> tuple[Any, Any]:
-        """Two spellings of one Function. torch.func needs the second, which costs twice as much to call.
+        def forward_and_save(ctx: Any, *given: Any) -> Any:
+            output = run(given[:count])
+            save(ctx, given, output)
+            return tuple(output) if listed else output
 
-        Each takes the operator's arguments, then the entries of those lists that autograd must see.
-        """
+        def backward(ctx: Any, *grads: Tensor | None) -> Any:
+            return plan.backward(ctx.saved_tensors, ctx, grads)
 
-        def forward(*inputs: Any) -> Any:
-            output = self.operator.run(inputs[: self.count])
-            return tuple(output) if self.listed_results else output
-
-        def forward_and_save(ctx: Any, *inputs: Any) -> Any:
-            output = forward(*inputs)
-            self._save(ctx, inputs, output)
-            return output
+        def backward_after_transform(ctx: Any, *grads: Tensor | None) -> Any:
+            # torch.func.vjp's tensors outlive it. A view finds what they wrapped, and that tensor's history.
+            return plan.backward(
+                tuple(x if x is None else x.view_as(x) for x in ctx.saved_tensors), ctx, grads
+            )
 
         def function(**methods: Callable[..., Any]) -> Any:
             body = {name: staticmethod(method) for name, method in methods.items()}
-            return type(self.operator.name, (torch.autograd.Function,), body)
+            return type(self._schema.name, (torch.autograd.Function,), body)
 
-        return (
-            function(forward=forward_and_save, backward=self._backward),
-            function(forward=forward, setup_context=self._save, backward=self._backward),
-        )
+        # torch.func needs this spelling, whose signature PyTorch inspects on every call.
+        self._transformable = function(forward=forward, setup_context=save, backward=backward_after_transform)
+        plain = function(forward=forward_and_save, backward=backward)
+        #: Calls the operator, and records it for a backward pass. `Function.apply` adds only what
+        #: torch.func needs, at a third of a small call's cost under PyTorch 2.11.
+        self.apply: Callable[..., Any] = super(torch.autograd.Function, plain).apply  # type: ignore[misc]
 
-    def recorded(self, args: tuple[Any, ...]) -> Any:
-        """Calls the operator, and records it for a backward pass."""
-        return self._apply(self.plain, args, self._spread(args) if self.lists else [])
 
-    def transformed(self, args: tuple[Any, ...]) -> Any:
-        """The same under torch.func or forward-mode differentiation."""
-        return self._apply(self.transformable, args, self.lists)
+def _picker(positions: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """An itemgetter that gives a tuple of any length."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
-    def _spread(self, args: tuple[Any, ...]) -> list[int]:
-        """The lists to show to autograd. A batch's tables need not be, which spares each call their cost."""
-        for at in self.lists:
-            if at in self.inputs:
-                return self.lists
-            for entry in args[at]:
-                if getattr(entry, "requires_grad", False):
-                    return self.lists
-        return []
 
-    def _apply(self, function: Any, args: tuple[Any, ...], spread: list[int]) -> Any:
-        for at in spread:
-            args = (*args, *args[at])
-        output = function.apply(*args)
-        return list(output) if self.listed_results else output
+class _Plan:
+    """Where each parameter of a formula comes from."""
 
-    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        outputs = output if isinstance(output, tuple) else (output,)
-        values: list[Any] = [None] * self.slots
-        for slot, at in self.values:
-            values[slot] = inputs[at]
-        for slot, at, attribute in self.attributes:
-            values[slot] = getattr(inputs[at], attribute, None)
-        saved = [inputs[at] for _, at in self.tensors]
-        for _, at in self.results:
-            saved.append(outputs[at])
-        needs = ctx.needs_input_grad
-        # Each is a position among the inputs, and the argument that it belongs to.
-        ctx.refused = [(at, at) for at in self.refused if needs[at]] if needs else []
-        ctx.spans = self._save_lists(ctx, inputs, values, saved) if len(inputs) > self.count else {}
-        for position, _ in ctx.refused:
-            saved.append(inputs[position])
-        ctx.values = values
+    def __init__(
+        self,
+        schema: Schema,
+        formula: Callable[..., Any] | None,
+        inputs: tuple[str, ...],
+        results: tuple[str, ...],
+    ) -> None:
+        self.schema, self.formula, self.count = schema, formula, len(schema.names)
+        self.inputs = [schema.names.index(name) for name in inputs]
+        self.others = [at for at in schema.tensors if at not in self.inputs]
+        self.pick_others = _picker(self.others)
+        parameters = inspect.signature(formula).parameters if formula else ()
+        sources = [self._source(name, results) for name in parameters]
+        found = {kind: [at for its, at in sources if its == kind] for kind in _SOURCES}
+        self.pick_tensors, self.pick_values = _picker(found["tensor"]), _picker(found["value"])
+        self.results, self.shapes, self.dtypes = found["result"], found["shape"], found["dtype"]
+        self.kept_lists = [at for at in found["value"] if at in schema.lists]
+        self.constants = [at for at in range(len(schema.returns)) if formula and at not in found["grad"]]
+        self.several = len(schema.returns) > 1
+        # What `backward` puts in a row, for the formula to pick from.
+        found |= {"grad": list(range(len(schema.returns))), "want": list(range(self.count))}
+        self.row = [(kind, at) for kind in _SOURCES for at in found[kind]]
+        self.pick_parameters = _picker([self.row.index(source) for source in sources])
+        self.saved = len(found["tensor"]) + len(self.results)
+
+    def _source(self, name: str, results: tuple[str, ...]) -> tuple[str, int]:
+        names = self.schema.names
+        prefix, _, rest = name.partition("_")
+        stem, _, suffix = name.rpartition("_")
+        if name == "grad" or (prefix == "grad" and rest in results):
+            return "grad", results.index(rest) if rest else 0
+        if name in names:
+            return "tensor" if names.index(name) in self.schema.tensors else "value", names.index(name)
+        if name in results:
+            return "result", results.index(name)
+        if prefix == "want" and rest in names:
+            return "want", names.index(rest)
+        if suffix in ("shape", "dtype") and stem in names:
+            return suffix, names.index(stem)
+        raise TypeError(f"{self.schema.name}: its formula's {name} is not in {names} or {results}")
+
+    def save(self, ctx: Any, given: tuple[Any, ...], output: Any) -> None:
+        saved, values = self.pick_tensors(given), self.pick_values(given)
+        for at in self.results:
+            saved += (output[at] if self.several else output,)
+        for at in self.shapes:
+            values += (getattr(given[at], "shape", None),)
+        for at in self.dtypes:
+            values += (getattr(given[at], "dtype", None),)
+        spans = refused = None
+        if len(given) > self.count or True in self.pick_others(ctx.needs_input_grad):
+            spans, refused = self._survey(ctx.needs_input_grad, given)
+            for at in self.kept_lists if spans else ():
+                saved += given[spans[at]]
+            saved += tuple(given[position] for position, _ in refused)
+        ctx.kept = values, spans, refused
         ctx.save_for_backward(*saved)
-        if self.formula is not None and self.constant_results:
-            ctx.mark_non_differentiable(*[outputs[at] for at in self.constant_results])
-        ctx.set_materialize_grads(False)
+        if self.several:
+            ctx.set_materialize_grads(False)
+            ctx.mark_non_differentiable(*[output[at] for at in self.constants])
 
-    def _save_lists(
-        self, ctx: Any, inputs: tuple[Any, ...], values: list[Any], saved: list[Any]
-    ) -> dict[int, slice]:
-        """Returns where each list's entries are among the inputs."""
+    def _survey(
+        self, needs: tuple[bool, ...], given: tuple[Any, ...]
+    ) -> tuple[dict[int, slice], list[tuple[int, int]]]:
+        """Where each list's entries are, and (position, argument) of each gradient that has no formula."""
         spans, start = {}, self.count
-        for at in self.lists:
-            spans[at] = slice(start, start + len(inputs[at]))
-            start = spans[at].stop
+        refused = [(at, at) for at in self.others if needs[at]]
+        for at in self.schema.lists if len(given) > self.count else ():
+            spans[at] = slice(start, start + len(given[at]))
             if at not in self.inputs:
-                ctx.refused += [(n, at) for n in range(spans[at].start, start) if ctx.needs_input_grad[n]]
-        for slot, at in self.values:
-            if at in spans:
-                values[slot] = slice(len(saved), len(saved) + len(inputs[at]))
-                saved += inputs[spans[at]]
-        return spans
+                refused += [(n, at) for n in range(start, spans[at].stop) if needs[n]]
+            start = spans[at].stop
+        return spans, refused
 
-    def _backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs, spans, saved = ctx.needs_input_grad, ctx.spans, ctx.saved_tensors
+    def backward(self, saved: tuple[Any, ...], ctx: Any, grads: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
+        (values, spans, refused), needs = ctx.kept, ctx.needs_input_grad
         gradients: list[Tensor | None] = [None] * len(needs)
-        for given in grads:
-            if given is not None:
+        for grad in grads:
+            if grad is not None:
                 break
         else:
             return tuple(gradients)
-        if ctx.refused:
-            for (position, at), like in zip(ctx.refused, saved[-len(ctx.refused) :], strict=True):
-                gradients[position] = unsupported_gradient(given, like, self._unsupported(at))
+        if refused:
+            for (position, at), like in zip(refused, saved[-len(refused) :], strict=True):
+                gradients[position] = unsupported_gradient(grad, like, self._describe(at))
         if self.formula is None:
             return tuple(gradients)
 
-        values = ctx.values.copy()
-        for slot, value in zip(self.saved_slots, saved, strict=False):
-            values[slot] = value
-        for slot, at in self.grads:
-            values[slot] = grads[at]
-        for slot, at in self.wants:
-            values[slot] = True in needs[spans[at]] if at in spans else needs[at]
-        for slot, at in self.values if spans else ():
-            if at in spans:
-                values[slot] = list(saved[values[slot]])
-        found = self.formula(*values)
+        row = saved[: self.saved] + values + grads + needs
+        if spans:
+            row = self._with_lists(row, spans, saved[self.saved :], needs)
+        found = self.formula(*self.pick_parameters(row))
         for at, gradient in zip(self.inputs, (found,) if len(self.inputs) == 1 else found, strict=True):
-            if at in spans:
-                if True in needs[spans[at]]:
-                    gradients[spans[at]] = gradient
-            elif needs[at]:
+            if needs[at]:
                 gradients[at] = gradient
+            elif spans and at in spans and True in needs[spans[at]]:
+                gradients[spans[at]] = gradient
         return tuple(gradients)
 
-    def _unsupported(self, at: int) -> str:
-        if self.operator.name.endswith("_backward"):
+    def _with_lists(
+        self, row: tuple[Any, ...], spans: dict[int, slice], entries: tuple[Any, ...], needs: tuple[bool, ...]
+    ) -> tuple[Any, ...]:
+        """The row, with the lists as autograd saved them, and each wanted if any of its entries is."""
+        changed = list(row)
+        for at in self.kept_lists:
+            size = spans[at].stop - spans[at].start
+            changed[self.row.index(("value", at))], entries = list(entries[:size]), entries[size:]
+        for at, span in spans.items():
+            changed[self.row.index(("want", at))] = True in needs[span]
+        return tuple(changed)
+
+    def _describe(self, at: int) -> str:
+        if self.schema.name.endswith("_backward"):
             return "a second derivative of this operator"
-        return f"the gradient of {self.operator.names[at]}"
+        return f"the gradient of {self.schema.names[at]}"
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

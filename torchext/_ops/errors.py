@@ -54,8 +54,6 @@ def native_error(raised: Exception) -> Exception | None:
             if getattr(note, field) >= 0:
                 setattr(error, field, getattr(note, field))
         return error
-    if str(raised).startswith("CUDA out of memory"):
-        return torch.OutOfMemoryError(str(raised))
     return None
 
 

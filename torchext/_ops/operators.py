@@ -2,117 +2,83 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
-# Each saves an eager call several microseconds; docs/internals/operators.md has the reasons.
+# docs/internals/operators.md says what each private name saves.
 from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutograd
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from torchext._ops.arguments import integer, listed, number, optional_tensor, tensor
 from torchext._ops.autograd import Derivative
 from torchext._ops.errors import native_error
 from torchext._ops.library import CUDA_PROBLEM, LIBRARY
+from torchext._ops.schema import Schema
 
-Result = TypeVar("Result")
+Result = TypeVar("Result", covariant=True)
 Formula = TypeVar("Formula", bound=Callable[..., Any])
 #: The dispatch key ahead of torch.func's own. An autograd.Function works there, and not behind it.
 _BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
-_CHECKS: dict[str, Callable[[Any, str], object]] = {
-    "Tensor": tensor,
-    "Optional[Tensor]": optional_tensor,
-    "List[Tensor]": lambda values, name: [tensor(value, name) for value in listed(values, name)],
-    "float": number,
-    "int": integer,
-    "Optional[int]": lambda value, name: value is None or integer(value, name),
-}
 
 
-class Operator(Generic[Result]):
-    """A private operator. It takes the arguments of its schema, by position or by name.
-
-    Differentiating its results raises, unless `gradient` gave it a formula.
-    """
-
-    def __init__(self, name: str) -> None:
-        self._operator = getattr(torch.ops.torchext, name).default
-        schema = self._operator._schema
-        self.name = name
-        self.names = tuple(argument.name for argument in schema.arguments)
-        self.types = tuple(str(argument.type) for argument in schema.arguments)
-        self.returns = tuple(str(result.type) for result in schema.returns)
-        self._tensors = [at for at, kind in enumerate(self.types) if kind in ("Tensor", "Optional[Tensor]")]
-        self._lists = [at for at, kind in enumerate(self.types) if kind == "List[Tensor]"]
-        self._derivative = Derivative(self, self._tensors, self._lists)
-        LIBRARY.impl(name, self._with_autograd, "Autograd")
-        LIBRARY.impl(name, self._with_autograd, _BEFORE_TRANSFORMS)
-
-    def gradient(self, *inputs: str, results: tuple[str, ...] = ("result",)) -> Callable[[Formula], Formula]:
-        """Decorates the formula that returns the gradients of `inputs`. See `Derivative`."""
-
-        def register(formula: Formula) -> Formula:
-            self._derivative = Derivative(self, self._tensors, self._lists, formula, inputs, results)
-            return formula
-
-        return register
+class Operator(Protocol[Result]):
+    """A private operator. Differentiating its results raises, unless `gradient` gave it a formula."""
 
     def __call__(self, *args: Any, **keywords: Any) -> Result:
-        if keywords:
-            rest = self.names[len(args) :]
-            if len(keywords) != len(rest):
-                raise TypeError(f"{self.name}: expected the keywords {rest}, got {tuple(keywords)}")
-            args = (*args, *[keywords[name] for name in rest])
-        result: Result = self._operator(*args) if is_compiling() else self._with_autograd(*args)
-        return result
+        """Takes the arguments of its schema, by position or by name."""
 
-    def _with_autograd(self, *args: Any) -> Any:
-        """The operator's autograd kernel. An eager call comes here directly, and not by the dispatcher."""
-        # Under these, a tensor may have a derivative without requiring a gradient.
-        if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
-            return self._derivative.transformed(args)
-        if torch.is_grad_enabled():
-            for at in self._tensors:
-                if getattr(args[at], "requires_grad", False):
-                    return self._derivative.recorded(args)
-            for at in self._lists:
-                for entry in args[at]:
-                    if getattr(entry, "requires_grad", False):
-                        return self._derivative.recorded(args)
-        return self.run(args)
+    def gradient(self, *inputs: str, results: tuple[str, ...] = ...) -> Callable[[Formula], Formula]:
+        """Decorates the formula that returns the gradients of `inputs`, as `Derivative` describes it."""
 
-    def run(self, args: tuple[Any, ...]) -> Any:
-        """The kernel alone."""
+
+def _operator(schema: Schema, body: Callable[..., Any] | None = None) -> Operator[Any]:
+    """Closures, because in a call of a few microseconds every method and attribute counts."""
+    traceable, kernel, tensors, lists = schema.operator, schema.operator.op, schema.tensors, schema.lists
+
+    def run(args: tuple[Any, ...]) -> Any:
+        if body is not None and not is_compiling():  # only a tracer needs to see a composite whole
+            return body(*args)
         try:
             with _AutoDispatchBelowAutograd():
-                return self._operator(*args)
+                return kernel(*args)
         except (RuntimeError, ValueError) as raised:
-            error = native_error(raised) or self._wrong_type(args)
+            error = native_error(raised) or schema.wrong_type(args)
             if error is None:
                 raise
         raise error
 
-    def _wrong_type(self, args: tuple[Any, ...]) -> TypeError | None:
-        """Looked for only once a call has failed, so that good calls do not pay for it."""
-        try:
-            for value, name, kind in zip(args, self.names, self.types, strict=False):
-                if kind in _CHECKS:
-                    _CHECKS[kind](value, name)
-        except TypeError as error:
-            return error
-        return None
+    derivative = Derivative(schema, run)
 
+    def entry(from_python: bool) -> Any:
+        def call(*args: Any, **keywords: Any) -> Any:
+            if keywords:
+                args = schema.in_order(args, keywords)
+            if from_python and is_compiling():
+                return traceable(*args)
+            # Under these, a tensor may have a derivative without requiring a gradient.
+            if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+                return derivative.apply_to_all(args, transformed=True)
+            if is_grad_enabled():
+                for at in lists:
+                    for value in args[at]:
+                        if getattr(value, "requires_grad", False):
+                            return derivative.apply_to_all(args)
+                for at in tensors:
+                    if getattr(args[at], "requires_grad", False):
+                        return derivative.apply(*args)
+            return run(args)
 
-class _Composite(Operator[Result]):
-    def __init__(self, function: Callable[..., Result]) -> None:
-        super().__init__(function.__name__)
-        self._function = function
+        return call
 
-    def run(self, args: tuple[Any, ...]) -> Any:
-        # Only a tracer needs to see it as one operator.
-        return super().run(args) if is_compiling() else self._function(*args)
+    # One function is the operator's autograd kernel, and what Python calls. An eager call so reaches it
+    # without a round trip through the dispatcher.
+    for key in ("Autograd", _BEFORE_TRANSFORMS):
+        LIBRARY.impl(schema.name, entry(from_python=False), key)
+    operator = entry(from_python=True)
+    operator.gradient = derivative.formula_of
+    return cast(Operator[Any], operator)
 
 
 def _tensors_in(value: object) -> list[Tensor]:
@@ -121,13 +87,13 @@ def _tensors_in(value: object) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
-def _register_fake(operator: Operator[Any], fake: Callable[..., Any]) -> None:
+def _register_fake(schema: Schema, fake: Callable[..., Any]) -> None:
     wanted = tuple(inspect.signature(fake).parameters)
-    if unknown := set(wanted) - set(operator.names):
-        raise TypeError(f"{operator.name}: expected a fake kernel of {operator.names}, got {sorted(unknown)}")
+    if unknown := set(wanted) - set(schema.names):
+        raise TypeError(f"{schema.name}: expected a fake kernel of {schema.names}, got {sorted(unknown)}")
 
     def abstract(*args: Any) -> Any:
-        named = dict(zip(operator.names, args, strict=True))
+        named = dict(zip(schema.names, args, strict=True))
         given = [(name, found) for name, value in named.items() for found in _tensors_in(value)]
         # One meta tensor among real ones is enough to get here, and real results would be uninitialised.
         for name, found in given:
@@ -136,7 +102,7 @@ def _register_fake(operator: Operator[Any], fake: Callable[..., Any]) -> None:
                 raise ValueError(f"{name}: expected device {device}, where {first} is, got {found.device}")
         return fake(**{name: named[name] for name in wanted})
 
-    torch.library.register_fake(f"torchext::{operator.name}", abstract, lib=LIBRARY)
+    torch.library.register_fake(f"torchext::{schema.name}", abstract, lib=LIBRARY)
 
 
 def _refuse_cuda(*args: object) -> NoReturn:
@@ -148,16 +114,16 @@ def native(fake: Callable[..., Result]) -> Operator[Result]:
 
     The fake kernel's parameters are those of the schema that it needs, in any order.
     """
-    operator: Operator[Result] = Operator(fake.__name__)
-    _register_fake(operator, fake)
+    schema = Schema(fake.__name__)
+    _register_fake(schema, fake)
     if CUDA_PROBLEM is not None:
-        LIBRARY.impl(operator.name, _refuse_cuda, "CUDA")
-    return operator
+        LIBRARY.impl(schema.name, _refuse_cuda, "CUDA")
+    return _operator(schema)
 
 
 def host_operator(name: str) -> Operator[Any]:
     """A C++ operator that is never traced, and so has no fake kernel."""
-    return Operator(name)
+    return _operator(Schema(name))
 
 
 def composite(signature: str) -> Callable[[Callable[..., Result]], Operator[Result]]:
@@ -169,9 +135,9 @@ def composite(signature: str) -> Callable[[Callable[..., Result]], Operator[Resu
     def define(function: Callable[..., Result]) -> Operator[Result]:
         LIBRARY.define(function.__name__ + signature)
         LIBRARY.impl(function.__name__, function, "CompositeExplicitAutograd")
-        operator = _Composite(function)
-        _register_fake(operator, function)
-        return operator
+        schema = Schema(function.__name__)
+        _register_fake(schema, function)
+        return _operator(schema, function)
 
     return define
 

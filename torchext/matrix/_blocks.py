@@ -1,5 +1,7 @@
 import math
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from operator import mul
 
 from torch import Tensor
 
@@ -42,7 +44,12 @@ def _block_diag_gradient(
     shapes = [block.shape for block in blocks]
     rows, columns = [shape[-2] for shape in shapes], [shape[-1] for shape in shapes]
     a, b = (grad, x) if transpose else (x, grad)
-    return grad_x, _as_blocks(_matmul_diag_blocks(a.mT, b, rows, columns), rows, columns)
+    flat = _matmul_diag_blocks(a.mT, b, rows, columns)
+    if flat.dim() > 1 or flat.requires_grad or type(flat) is not Tensor:
+        return grad_x, _as_blocks(flat, rows, columns)
+    # One view for each block and not two, where nothing will differentiate or trace them.
+    starts = accumulate(map(mul, rows, columns), initial=0)
+    return grad_x, list(map(flat.as_strided, shapes, [(width, 1) for width in columns], starts))
 
 
 @_matmul_diag_blocks.gradient("a", "b")
