@@ -18,7 +18,7 @@ from benchmarks._lattice_workloads import PDFS, Workload
 from benchmarks.harness import Bench, check, processor_time
 from torchext import Alignment, Lattice, LatticeBatch, io
 from torchext.data import Batch, BucketSampler, LatticeDataset, collate, prefetch
-from torchext.demo._network import Network
+from torchext.demo.network import Network
 from torchext.lattice import smbr_loss
 
 FEATURES = 40

@@ -1,8 +1,10 @@
 """The command line: `info`, and the lattice demo."""
 
+import ast
 import gzip
 import math
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -17,8 +19,8 @@ from torchext import cli
 from torchext.data import collate
 from torchext.demo._htk import read_htk
 from torchext.demo._kaldi import read_kaldi
-from torchext.demo._network import Network
-from torchext.demo._tools import word_errors
+from torchext.demo.network import Network
+from torchext.demo.report import word_errors
 from torchext.io import read_matrices, write_matrices
 from torchext.lattice import best_path
 
@@ -107,12 +109,20 @@ def test_info_runs_as_a_program():
     assert {"CPU library", "CUDA library", "GPUs"} <= rows.keys()
 
 
-def test_a_task_is_one_more_command(monkeypatch, capsys):
-    monkeypatch.setitem(cli.COMMANDS, "demo other", cli.COMMANDS["info"])
-    assert cli.main(["demo", "other"]) == 0 and "PyTorch:" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match="0"):
-        cli.main(["demo", "--help"])
-    assert re.search(r"--criterion.*demo\s+other", capsys.readouterr().out, re.DOTALL)
+@pytest.mark.parametrize("name", ["lattice", "lattice_free"])
+def test_a_demo_to_copy_imports_nothing_private(name):
+    tree = ast.parse((CORPUS.parent / f"{name}.py").read_text("utf-8"))
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    names = [f"{getattr(node, 'module', '')}.{alias.name}" for node in imports for alias in node.names]
+    assert "torchext.demo.loop.train" in names and not [name for name in names if "._" in name]
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+def test_a_copy_of_the_demo_runs(kaldi, tmp_path, monkeypatch, capsys):
+    copy = shutil.copy(CORPUS.parent / "lattice.py", tmp_path / "recipe.py")
+    monkeypatch.setattr(sys, "argv", ["recipe.py", "--data", str(kaldi), "--ce-epochs", "1", "--epochs", "1"])
+    runpy.run_path(str(copy), run_name="__main__")
+    assert len(losses(capsys.readouterr().out, "sMBR")) == 1
 
 
 def test_training_on_the_shipped_corpus(demo, device):
@@ -151,8 +161,8 @@ def test_word_errors_of_the_stored_scores_are_kaldis():
     corpus = read_kaldi(CORPUS)
     batch = collate(corpus.dev[index] for index in range(len(corpus.dev)))
     paths = best_path(None, batch.lattices, acoustic_scale=0.1).words.tolist()
-    pairs = zip(batch.keys, paths, strict=True)
-    errors = sum(word_errors(corpus.spell(key, path), corpus.transcripts[key]) for key, path in pairs)
+    found = list(map(corpus.spell, batch.keys, paths))
+    errors = word_errors(found, [corpus.transcripts[key] for key in batch.keys])
     assert f"{errors / 508:.2%}" == "13.39%"
 
 
@@ -161,7 +171,7 @@ def test_word_errors_of_the_stored_scores_are_kaldis():
     [("", "", 0), ("ab", "", 2), ("", "abc", 3), ("kitten", "sitting", 3), ("xabc", "abcy", 2)],
 )
 def test_word_errors(hypothesis, reference, errors):
-    assert word_errors(hypothesis, reference) == errors
+    assert word_errors([list(hypothesis)], [list(reference)]) == errors
 
 
 def test_the_network_ignores_padding():
@@ -180,13 +190,17 @@ def test_text_files_as_windows_saves_them(demo, kaldi):
 
 
 @pytest.mark.filterwarnings("ignore:skipped")
-def test_a_word_is_the_same_in_latin_1_and_utf_8(kaldi):
+def test_words_are_bytes_and_a_key_has_one_transcript(kaldi):
     key = read_kaldi(kaldi).dev.keys[0]
-    (kaldi / "words.txt").write_text("<eps> 0\nCAFÉS\xa0NOIRS 1\n", "utf-8")
-    with (kaldi / "dev/text").open("a", encoding="latin-1") as text:
-        text.write(f"{key} CAFÉS\xa0NOIRS\n")
+    word = b"CAF\xc9S\xc2\xa0NOIRS"
+    (kaldi / "words.txt").write_bytes(b"<eps> 0\n" + word + b" 1\n")
+    first, *others = (kaldi / "dev/text").read_bytes().splitlines(keepends=True)
+    (kaldi / "dev/text").write_bytes(b"".join([key.encode() + b" " + word + b"\n", *others]))
     corpus = read_kaldi(kaldi)
-    assert corpus.spell(key, [1]) == corpus.transcripts[key] == ["CAFÉS\xa0NOIRS"]
+    assert corpus.spell(key, [1]) == corpus.transcripts[key] == ["CAF\udcc9S\xa0NOIRS"]
+    (kaldi / "dev/text").write_bytes(b"".join([first, first, *others]))
+    with pytest.raises(torchext.FormatError, match="each key once"):
+        read_kaldi(kaldi)
 
 
 @pytest.mark.filterwarnings("ignore:skipped")
@@ -245,9 +259,21 @@ def test_an_htk_folders_own_split_and_transcripts(demo, htk):
     assert results(output, "cross-entropy")[2:4] == [2, 5]
 
 
+def test_an_htk_utterance_of_the_wrong_length_is_skipped(demo, htk):
+    np.save(htk / "u2.npy", np.zeros((31, 6)))
+    with pytest.warns(UserWarning, match="skipped.*u2"):
+        assert "frames in 9 of" in demo("--data", htk, *UNTRAINED).out
+
+
 def test_an_htk_folders_scales_are_its_lattices(htk):
     corpus = read_htk(htk)
     assert (corpus.acoustic_scale, corpus.word_penalty) == (1 / 8, -2 / 8)
+    # Without lmscale, the language model's scores are scaled already.
+    for path in (htk / "lattices").iterdir():
+        unpack, pack = (gzip.decompress, gzip.compress) if path.suffix == ".gz" else (bytes, bytes)
+        path.write_bytes(pack(unpack(path.read_bytes()).replace(b"lmscale=8 wdpenalty=-2", b"acscale=1.00")))
+    corpus = read_htk(htk)
+    assert (corpus.acoustic_scale, corpus.word_penalty) == (1, 0)
 
 
 def test_training_on_real_htk_files(demo, data, device):
@@ -270,7 +296,7 @@ def rewrite(path, pattern, replacement):
         (lambda at: (at / "u1.npy").touch(), "expected one such file for 'u1'"),
         (lambda at: (at / "u2.npy").write_text(""), "u2.npy: expected a NumPy array"),
         (lambda at: np.save(at / "u2.npy", np.zeros(32)), r"u2.npy: expected numbers of shape \[T, D\]"),
-        (lambda at: np.save(at / "u2.npy", np.zeros((31, 6))), "u2.npy: expected the MLF's 32 frames of 6"),
+        (lambda at: np.save(at / "u2.npy", np.zeros((32, 5))), "'u2'"),
         (lambda at: rewrite(at / "lattices/u2.lat", " d=.*", ""), "u2.lat.* no d= fields"),
         (lambda at: rewrite(at / "lattices/u2.lat", "(?s).+", r"\g<0>.\n\g<0>"), "one lattice, got 2"),
         (lambda at: rewrite(at / "aligned.mlf", r"-1.0 \S+", "-1.0"), "aligned.mlf has no words"),
@@ -288,7 +314,7 @@ def test_a_missing_folder(demo, tmp_path):
 
 
 def test_a_device_that_cannot_be_used(demo):
-    assert "expected cpu, cuda or cuda:N, got 'gpu'" in demo("--device", "gpu", status=1).err
+    assert "expected cpu, cuda or cuda:N, got 'meta'" in demo("--device", "meta", status=1).err
     assert re.search("CUDA|GPU", demo("--device", "cuda:99", status=1).err)
 
 
@@ -297,7 +323,8 @@ def test_a_device_that_cannot_be_used(demo):
     [
         (["--epochs", "-1"], "--epochs: expected a whole number"),
         (["--acoustic-scale", "nan"], "--acoustic-scale: expected a number above 0"),
-        (["unknown"], "invalid choice: 'demo unknown'"),
+        (["--device", "gpu"], "expected cpu, cuda or cuda:N, got 'gpu'"),
+        (["unknown"], "invalid choice: 'unknown'"),
     ],
 )
 def test_bad_options(demo, capsys, options, message):

@@ -63,9 +63,6 @@ def test_where_the_lexicon_is(demo, folder):
     moved = (folder / "lexicon.txt").rename(folder.parent / "words")
     assert "--lexicon" in demo(*untrained, status=1).err
     assert f"from {moved}" in demo(*untrained, "--lexicon", moved).out
-    (folder.parent / "graphs").mkdir()
-    moved = moved.rename(folder.parent / "graphs/lexicon.txt")
-    assert f"from {moved}" in demo(*untrained).out
 
 
 @pytest.mark.parametrize(

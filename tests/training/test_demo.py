@@ -1,6 +1,5 @@
 """The lattice demo on several ranks, killed and resumed."""
 
-import argparse
 import itertools
 import os
 import re
@@ -16,8 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from tests.test_demo import CORPUS, cache, demo, htk, kaldi, losses, results  # noqa: F401
 from tests.training.processes import on_ranks, values
 from torchext import cli
-from torchext.demo import lattice
-from torchext.demo._ranks import choose_backend
+from torchext.demo.ranks import choose_backend
 from torchext.training import load_checkpoint, save_checkpoint
 
 # ruff: noqa: F811 (fixtures)
@@ -180,19 +178,6 @@ def test_the_demos_state_in_format_version_1(demo, kaldi, tmp_path):
     assert (
         results(output, "cross-entropy") == [50, 75, 3, 4, 1, 2] and 100 < losses(output, "sMBR")[0] < 100.2
     )
-
-
-def test_torchrun_passes_every_option_on():
-    """Its parser refuses a word that abbreviates two of its own options, even after the module's name."""
-    lattice.add_arguments(parser := argparse.ArgumentParser())
-    options = re.findall(r"--[\w-]+", parser.format_usage())
-    theirs = launcher.get_args_parser()
-    assert "--checkpoint" in options
-    assert not [option for option in options if re.search(rf"\s{option}", theirs.format_help())]
-    assert theirs.parse_args(["-m", "torchext", "demo", *options]).training_script_args == [
-        "demo",
-        *options,
-    ]
 
 
 def test_the_backend(monkeypatch):

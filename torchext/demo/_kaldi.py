@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from torchext import FormatError
-from torchext.data import LatticeDataset, collate
-from torchext.demo._corpus import Corpus, read_transcripts, require, rows
-from torchext.io import TransitionModel, read_transition_model
-from torchext.io._symbols import read_symbols
+from torchext.data import LatticeDataset
+from torchext.demo._corpus import Corpus, read_transcripts, require
+from torchext.io import TransitionModel, read_symbols, read_text, read_transition_model
 
 _PARTS = [f"{part}/{name}" for part in ("train", "dev") for name in ("lat.*", "ali.*")]
 
@@ -19,10 +18,9 @@ def read_kaldi(folder: Path) -> Corpus:
     return Corpus(
         train,
         dev,
-        collate,
         model.num_pdfs,
         read_transcripts(folder / "dev/text", dev.keys),
-        dict.fromkeys(dev.keys, read_symbols(folder / "words.txt")),
+        read_symbols(folder / "words.txt"),
         folder / "dev/text",
         _silence_phones(folder / "silence.csl"),
     )
@@ -43,7 +41,9 @@ def _dataset(features: Path, model: TransitionModel) -> LatticeDataset:
 def _silence_phones(path: Path) -> list[int]:
     if not path.exists():
         return []
-    phones = [phone for _, fields in rows(path) for field in fields for phone in field.split(":")]
+    phones = [
+        phone for first, rest in read_text(path) for field in (first, *rest) for phone in field.split(":")
+    ]
     if not all(phone.isdecimal() for phone in phones):
         raise FormatError(f"{path}: expected phone ids separated by colons, got {':'.join(phones)!r}")
     return [int(phone) for phone in phones]

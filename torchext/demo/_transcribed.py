@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from torchext import FormatError
-from torchext.demo._corpus import require, rows
+from torchext.demo._corpus import require
 from torchext.demo._kaldi import _features
-from torchext.io import read_matrices
+from torchext.io import read_matrices, read_text
 
 
 class Utterance(NamedTuple):
@@ -18,21 +18,13 @@ class Utterance(NamedTuple):
     words: list[str]
 
 
-def find_lexicon(folder: Path) -> Path:
-    _require_folder(folder)
-    places = folder / "lexicon.txt", folder.resolve().parent / "graphs" / "lexicon.txt"
-    for place in places:
-        if place.is_file():
-            return place
-    raise FileNotFoundError(f"found neither {places[0]} nor {places[1]}: name a lexicon with --lexicon")
-
-
 def read_part(folder: Path, part: str, width: int | None = None) -> list[Utterance]:
     """The utterances of `train` or `dev`. All have `width` features a frame, or as many as the first."""
-    _require_folder(folder)
+    if not folder.is_dir():
+        raise FileNotFoundError(f"--data: {folder} is not a folder")
     features, text = _features(folder, part), f"{part}/text"
     require(folder, [features, text], "a lattice-free")
-    transcripts = {key: words for _, (key, *words) in rows(folder / text)}
+    transcripts = dict(read_text(folder / text))
     items = []
     for key, matrix in read_matrices(folder / features):
         if key not in transcripts:
@@ -49,8 +41,3 @@ def read_part(folder: Path, part: str, width: int | None = None) -> list[Utteran
     if not items:
         raise ValueError(f"{folder / part} holds no utterance")
     return items
-
-
-def _require_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        raise FileNotFoundError(f"--data: {folder} is not a folder")

@@ -1,33 +1,28 @@
 """`python -m torchext demo`: trains a network with cross-entropy, then with a lattice loss.
 
-This file is the one to copy. docs/demo.md describes the options, the folders and the figures, and
-docs/scaling.md what happens under `torchrun` and after a kill.
+This file is the one to copy, and a copy runs as a script. docs/demo.md describes the options, the folders
+and the figures, and docs/scaling.md what happens under `torchrun` and after a kill.
 """
 
 import argparse
-from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
-from tqdm import tqdm
 
-from torchext.data import Batch, BucketSampler
-from torchext.demo._corpus import Corpus, Utterances
-from torchext.demo._htk import read_htk
-from torchext.demo._kaldi import read_kaldi
-from torchext.demo._network import Network
-from torchext.demo._progress import Progress, Result
-from torchext.demo._ranks import Ranks, joining
-from torchext.demo._tools import Stopwatch, choose_device, count, positive, word_errors
+from torchext.cli.options import add_device, chosen_device, positive, whole
+from torchext.data import Batch, collate
+from torchext.demo.folders import SHIPPED, Corpus, read_corpus
+from torchext.demo.loop import Batches, train
+from torchext.demo.network import Network
+from torchext.demo.progress import Progress
+from torchext.demo.ranks import Ranks, joining
+from torchext.demo.report import Result, print_results, word_errors
 from torchext.lattice import LatticeBatch, WordLatticeBatch, align_edges, best_path, smbr_loss
 from torchext.nn import MMILoss, MPFELoss, SMBRLoss
 from torchext.training import mean_over_ranks
-
-__all__ = ["add_arguments", "run"]
 
 CRITERIA = {"smbr": "sMBR", "mpfe": "MPFE", "mmi": "MMI"}
 # About three hours of speech, which take a few hundred megabytes.
@@ -37,28 +32,34 @@ SETTINGS = ("criterion", "ce_epochs", "epochs", "learning_rate", "batch_frames",
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def option(name: str, kind: Callable[[str], object], default: object, meaning: str) -> None:
-        parser.add_argument(name, type=kind, default=default, metavar="N", help=f"{meaning} ({default})")
-
-    shipped = Path(__file__).parent / "corpus"
-    parser.add_argument("--data", type=Path, default=shipped, metavar="DIR", help="a Kaldi or HTK folder")
-    parser.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (the GPU, if there is one)")
-    parser.add_argument("--criterion", choices=CRITERIA, default="smbr", help="the lattice loss (smbr)")
-    parser.add_argument(
-        "--acoustic-scale", type=positive, metavar="N", help="weighs the scores (0.1, or 1 / lmscale for HTK)"
+    number = partial(parser.add_argument, metavar="N")
+    parser.add_argument("--data", type=Path, default=SHIPPED, metavar="DIR", help="a Kaldi or HTK folder")
+    add_device(parser)
+    number("--seed", type=whole, default=0, help="seeds the weights and the data's order")
+    parser.add_argument("--criterion", choices=CRITERIA, default="smbr", help="the lattice loss")
+    number(
+        "--acoustic-scale",
+        type=positive,
+        help="weighs the scores; without it 0.1, or what HTK's lattices say",
     )
-    option("--ce-epochs", count, 8, "epochs of cross-entropy")
-    option("--epochs", count, 4, "epochs of the lattice loss")
-    option("--learning-rate", positive, 3e-4, "Adam's first rate for the lattice loss")
-    option("--batch-frames", positive, 2000, "frames in a step of all ranks, padding included")
-    option("--workers", count, 0, "processes that read and collate")
-    option("--seed", count, 0, "seeds the weights and the shuffle")
+    number("--ce-epochs", type=whole, default=8, help="epochs of cross-entropy")
+    number("--epochs", type=whole, default=4, help="epochs of the lattice loss")
+    number("--learning-rate", type=positive, default=3e-4, help="Adam's first rate for the lattice loss")
+    number(
+        "--batch-frames", type=positive, default=2000, help="frames in a step of all ranks, padding included"
+    )
+    number("--workers", type=whole, default=0, help="processes that read and collate")
     parser.add_argument("--checkpoint", type=Path, metavar="FILE", help="save here, and resume if it exists")
-    option("--checkpoint-every", count, 100, "steps between checkpoints, besides each epoch's end")
+    number(
+        "--checkpoint-every",
+        type=whole,
+        default=100,
+        help="steps between checkpoints, besides each epoch's end",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with joining(choose_device(arguments.device)) as (ranks, device):
+    with joining(chosen_device(arguments)) as (ranks, device):
         run_rank(arguments, ranks, device)
 
 
@@ -74,8 +75,9 @@ def run_rank(arguments: argparse.Namespace, ranks: Ranks, device: torch.device) 
     # Ranks that disagree on the number of steps would wait for each other for ever.
     ranks.require_same(settings)
     progress = Progress(ranks, arguments.checkpoint, arguments.checkpoint_every, settings)
-    train_batches = Batches(corpus.train, corpus, device, arguments, ranks)
-    dev_batches = Batches(corpus.dev, corpus, device, arguments, ranks)
+    train_batches, dev_batches = (
+        batches_of(part, corpus, device, arguments, ranks) for part in (corpus.train, corpus.dev)
+    )
 
     torch.manual_seed(arguments.seed)
     if progress.resumes:  # the checkpoint has the statistics
@@ -103,6 +105,10 @@ def run_rank(arguments: argparse.Namespace, ranks: Ranks, device: torch.device) 
         "mmi": MMILoss(**scoring, drop_frames=True, zero_infinity=True, return_stats=True),
     }[arguments.criterion]
 
+    def forward(batch: Any) -> Tensor:
+        logits: Tensor = model(batch.features, batch.lengths)
+        return logits
+
     def cross_entropy(logits: Tensor, batch: Any) -> Tensor:
         loss = nn.functional.cross_entropy(logits.flatten(0, 1), batch.targets.pdfs.flatten())
         return mean_over_ranks(loss, batch.lengths, group=ranks.group)
@@ -119,30 +125,12 @@ def run_rank(arguments: argparse.Namespace, ranks: Ranks, device: torch.device) 
     if progress.resumes:
         where = "training is over"
         for name, _, epochs, _ in remaining[:1]:
-            where = f"{name}, after step {progress.step:,} of {epochs * len(train_batches.sampler):,}"
+            where = f"{name}, after step {progress.step:,} of {epochs * train_batches.steps:,}"
         print(f"resuming from {arguments.checkpoint}: {where}")
     for name, loss, epochs, rate in remaining:
-        times = train(name, model, loss, train_batches, epochs, rate, progress)
+        times = train(name, model, forward, loss, train_batches, epochs, rate, progress=progress)
         progress.end_stage(Result(*evaluate(network, dev_batches, corpus, scoring, silence), times))
-
-    report = [f"{'after':14}{'expected frame accuracy':>25}{'word error rate':>22}{'loss / step (ms)':>20}"]
-    for (name, *_), (accuracy, errors, words, times) in zip(stages, progress.results, strict=False):
-        wrong = f"{errors / max(words, 1):.2%} ({errors}/{words})"
-        report.append(f"{name:14}{accuracy:25.2%}{wrong:>22}{times:>20}")
-    print("\nHeld-out results, and a step's median time in the loss with its gradient:", *report, sep="\n")
-
-
-def read_corpus(folder: Path) -> Corpus:
-    if not folder.is_dir():
-        raise FileNotFoundError(f"--data: {folder} is not a folder")
-    if any((folder / name).exists() for name in ("final.mdl", "train/feats.ark", "train/feats.scp")):
-        return read_kaldi(folder)
-    if (folder / "hmmdefs").exists() or any(folder.glob("*.mlf")):
-        return read_htk(folder)
-    raise FileNotFoundError(
-        f"--data: {folder} is neither a Kaldi folder (final.mdl, words.txt, train/, dev/) nor an HTK one "
-        "(hmmdefs, states.mlf, KEY.lat, KEY.npy). docs/demo.md describes both"
-    )
+    print_results({name: result for (name, *_), result in zip(stages, progress.results, strict=False)})
 
 
 def aligned(logits: Tensor, lattices: LatticeBatch | WordLatticeBatch, log_prior: Tensor) -> LatticeBatch:
@@ -152,7 +140,7 @@ def aligned(logits: Tensor, lattices: LatticeBatch | WordLatticeBatch, log_prior
     return lattices
 
 
-def collate_share(collate: Callable[[list[Any]], Batch], width: int, items: list[Any]) -> Batch:
+def collate_share(width: int, items: list[Any]) -> Batch:
     """A rank without utterances still takes the step, on a batch of none."""
     batch = collate(items)
     if not items:
@@ -160,41 +148,20 @@ def collate_share(collate: Callable[[list[Any]], Batch], width: int, items: list
     return batch
 
 
-class Batches:
-    """This rank's share of a dataset's batches, on the device."""
-
-    ranks = Ranks()
-
-    def __init__(
-        self,
-        dataset: Utterances,
-        corpus: Corpus,
-        device: torch.device,
-        arguments: argparse.Namespace,
-        ranks: Ranks = ranks,
-    ) -> None:
-        self.device, self.ranks = device, ranks
-        self.sampler = BucketSampler(
-            dataset.lengths,
-            arguments.batch_frames,
-            seed=arguments.seed,
-            rank=ranks.rank,
-            world_size=ranks.world_size,
-        )
-        in_memory = arguments.workers == 0 and sum(dataset.lengths) <= MOST_FRAMES_IN_MEMORY
-        utterances: Any = [dataset[index] for index in range(len(dataset))] if in_memory else dataset
-        self.loader = DataLoader(
-            utterances,
-            batch_sampler=self.sampler,
-            collate_fn=partial(collate_share, corpus.collate, corpus.width),
-            num_workers=arguments.workers,
-            persistent_workers=arguments.workers > 0,
-            pin_memory=device.type == "cuda",
-        )
-
-    def epoch(self, number: int = 0, start: int = 0) -> Iterator[Any]:
-        self.sampler.set_epoch(number, start)
-        return (batch.to(self.device, non_blocking=True) for batch in self.loader)
+def batches_of(
+    part: Any, corpus: Corpus, device: torch.device, arguments: argparse.Namespace, ranks: Ranks
+) -> Batches:
+    in_memory = arguments.workers == 0 and sum(part.lengths) <= MOST_FRAMES_IN_MEMORY
+    return Batches(
+        [part[index] for index in range(len(part))] if in_memory else part,
+        part.lengths,
+        partial(collate_share, corpus.width),
+        device,
+        arguments.batch_frames,
+        seed=arguments.seed,
+        workers=arguments.workers,
+        ranks=ranks,
+    )
 
 
 def statistics(batches: Batches, num_pdfs: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -215,45 +182,6 @@ def statistics(batches: Batches, num_pdfs: int) -> tuple[Tensor, Tensor, Tensor]
     return mean.float(), deviation.float(), log_prior.to(batches.device)
 
 
-def train(
-    name: str,
-    network: nn.Module,
-    loss_of: Callable[[Tensor, Any], Tensor],
-    batches: Batches,
-    epochs: int,
-    learning_rate: float,
-    progress: Progress | None = None,
-) -> str:
-    """Trains in place, from where `progress` stands. Returns the times of the loss and of the whole step."""
-    progress = progress or Progress(batches.ranks)
-    epoch_steps = len(batches.sampler)
-    steps = epochs * epoch_steps
-    if progress.step >= steps:
-        return "-"
-    optimizer = torch.optim.Adam(network.parameters(), learning_rate, fused=True)
-    progress.begin_stage(optimizer)
-    step_clock, loss_clock = Stopwatch(batches.device), Stopwatch(batches.device)
-    with tqdm(
-        total=steps, initial=progress.step, desc=name, unit="step", disable=batches.ranks.rank > 0
-    ) as bar:
-        for epoch in range(progress.step // epoch_steps, epochs):
-            for batch in batches.epoch(epoch, progress.step % epoch_steps):
-                optimizer.param_groups[0]["lr"] = learning_rate * (1 - progress.step / steps)
-                with step_clock.lap():
-                    logits = network(batch.features, batch.lengths)
-                    # This is loss.backward(), in two halves so that the loss's half can be timed.
-                    with loss_clock.lap():
-                        loss = loss_of(logits, batch)
-                        (gradient,) = torch.autograd.grad(loss, logits)
-                    logits.backward(gradient)
-                    optimizer.step()
-                    optimizer.zero_grad()
-                bar.update()
-                if (mean := progress.end_step(loss, epoch_steps)) is not None:
-                    bar.write(f"{name} epoch {epoch + 1}: loss {mean:.4f}")
-    return f"{loss_clock.median_ms():.2f} / {step_clock.median_ms():.2f}"
-
-
 @torch.no_grad()
 def evaluate(
     network: Network, batches: Batches, corpus: Corpus, scoring: dict[str, Any], silence: dict[str, Any]
@@ -267,10 +195,16 @@ def evaluate(
         correct += stats.correct.sum().item()
         frames += stats.frames.sum().item()
         paths = best_path(logits, lattices, **scoring)
-        for key, path in zip(batch.keys, paths.words.tolist(), strict=True):
-            errors += word_errors(corpus.spell(key, path), corpus.transcripts[key])
-            words += len(corpus.transcripts[key])
+        found = list(map(corpus.spell, batch.keys, paths.words.tolist()))
+        said = [corpus.transcripts[key] for key in batch.keys]
+        errors += word_errors(found, said)
+        words += sum(map(len, said))
     correct, frames, errors, words = map(
         sum, zip(*batches.ranks.gather((correct, frames, errors, words)), strict=True)
     )
     return correct / frames, int(errors), int(words)
+
+
+if __name__ == "__main__":
+    add_arguments(parser := argparse.ArgumentParser())
+    run(parser.parse_args())

@@ -4,25 +4,21 @@ docs/lattice-free-demo.md describes the options, the folder and the figures.
 """
 
 import argparse
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader
 
 from torchext import Graph, GraphBatch, graph, lattice
-from torchext.data import BucketSampler
-from torchext.demo._network import Network
-from torchext.demo._tools import choose_device, count, positive, word_errors
-from torchext.demo._transcribed import Utterance, find_lexicon, read_part
-from torchext.demo.lattice import Batches, train
+from torchext.cli.options import add_device, chosen_device, positive, whole
+from torchext.demo.folders import SHIPPED, Utterance, read_part
+from torchext.demo.loop import Batches, train
+from torchext.demo.network import Network
+from torchext.demo.report import Result, print_results, word_errors
 from torchext.io import read_lexicon
-
-__all__ = ["add_arguments", "run"]
 
 # The network runs at a third of the features' rate, as in Kaldi's chain models.
 STRIDE = 3
@@ -31,29 +27,31 @@ SCORE_PENALTY = 5e-4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def option(name: str, kind: Callable[[str], object], default: object, meaning: str) -> None:
-        parser.add_argument(name, type=kind, default=default, metavar="N", help=f"{meaning} ({default})")
-
-    shipped = Path(__file__).parent / "corpus"
-    parser.add_argument("--data", type=Path, default=shipped, metavar="DIR", help="features and transcripts")
-    parser.add_argument("--lexicon", type=Path, metavar="FILE", help="pronunciations (DIR/lexicon.txt)")
-    parser.add_argument("--silence", default="SIL", metavar="PHONE", help="may come around words (SIL)")
-    parser.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (the GPU, if there is one)")
-    option("--order", count, 2, "of the denominator's phone n-gram")
-    option("--mmi-epochs", count, 12, "epochs of lattice-free MMI")
-    option("--epochs", count, 2, "epochs of sMBR")
-    option("--beam", positive, 8.0, "of sMBR's lattices")
-    option("--batch-frames", positive, 1000, "network frames in a batch, padding included")
-    option("--seed", count, 0, "seeds the weights and the shuffle")
+    number = partial(parser.add_argument, metavar="N")
+    parser.add_argument("--data", type=Path, default=SHIPPED, metavar="DIR", help="features and transcripts")
+    parser.add_argument(
+        "--lexicon", type=Path, metavar="FILE", help="pronunciations; without it, DIR/lexicon.txt"
+    )
+    parser.add_argument("--silence", default="SIL", metavar="PHONE", help="may come around words")
+    add_device(parser)
+    number("--seed", type=whole, default=0, help="seeds the weights and the data's order")
+    number("--order", type=whole, default=2, help="of the denominator's phone n-gram")
+    number("--mmi-epochs", type=whole, default=12, help="epochs of lattice-free MMI")
+    number("--epochs", type=whole, default=2, help="epochs of sMBR")
+    number("--beam", type=positive, default=8.0, help="of sMBR's lattices")
+    number("--batch-frames", type=positive, default=1000, help="network frames in a batch, padding included")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    device = choose_device(arguments.device)
-    lexicon_file = arguments.lexicon or find_lexicon(arguments.data)
+    device = chosen_device(arguments)
+    transcribed = read_part(arguments.data, "train")
+    lexicon_file = arguments.lexicon or arguments.data / "lexicon.txt"
+    if not lexicon_file.exists():
+        raise FileNotFoundError(f"there is no {lexicon_file}: name a lexicon with --lexicon")
     pronunciations = read_lexicon(lexicon_file)
     lexicon = graph.Lexicon(pronunciations, silence=arguments.silence)
     print(f"lexicon: {len(lexicon.words) - 1:,} words, {len(lexicon.phones) - 1} phones, from {lexicon_file}")
-    training = sayable(read_part(arguments.data, "train"), pronunciations)
+    training = sayable(transcribed, pronunciations)
     held_out = read_part(arguments.data, "dev", training[0].features.shape[1])
     for name, part in (("train", training), ("held out", held_out)):
         print(f"{name}: {sum(len(item.features) for item in part):,} frames in {len(part):,} utterances")
@@ -63,8 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
     decoder = graph.decoding_graph(lexicon, transcripts).to(device)
     numerators = [graph.numerator_graph(lexicon, words, denominator) for words in transcripts]
     print(f"denominator: {denominator}\ndecoding graph: {decoder}")
-    train_batches = GraphBatches(training, numerators, device, arguments)
-    dev_batches = GraphBatches(held_out, None, device, arguments)
+    train_batches = batches_of(training, numerators, device, arguments)
+    dev_batches = batches_of(held_out, None, device, arguments)
 
     torch.manual_seed(arguments.seed)
     deviation, mean = torch.std_mean(torch.cat([item.features for item in training]), 0)
@@ -74,6 +72,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     # MMI does not say on which frame a phone starts, so sMBR counts a phone's two pdfs as the same.
     phone_of_pdf = torch.arange(lexicon.num_pdfs, device=device) // 2
+
+    def forward(batch: Batch) -> Tensor:
+        scores: Tensor = network(batch.features, batch.lengths)
+        return scores
 
     def mmi(scores: Tensor, batch: Batch) -> Tensor:
         assert batch.numerators is not None
@@ -91,16 +93,14 @@ def run(arguments: argparse.Namespace) -> None:
         loss: Tensor = lattice.smbr_loss(scores, lattices, reference, pdf_classes=phone_of_pdf)
         return loss
 
-    report = [f"{'after':14}{'word error rate':>22}{'loss / step (ms)':>20}"]
+    results = {}
     for name, loss, epochs, rate in (
         ("LF-MMI", mmi, arguments.mmi_epochs, 3e-3),
         ("sMBR", smbr, arguments.epochs, 1e-4),
     ):
-        times = train(name, network, loss, train_batches, epochs, rate) if epochs else "-"
-        errors, words = evaluate(network, dev_batches, decoder, lexicon)
-        wrong = f"{errors / max(words, 1):.2%} ({errors}/{words})"
-        report.append(f"{name:14}{wrong:>22}{times:>20}")
-    print("\nHeld-out results, and a step's median time in the loss with its gradient:", *report, sep="\n")
+        times = train(name, network, forward, loss, train_batches, epochs, rate)
+        results[name] = Result(None, *evaluate(network, dev_batches, decoder, lexicon), times)
+    print_results(results)
 
 
 def network_frames(item: Utterance) -> int:
@@ -130,11 +130,6 @@ class Batch(NamedTuple):
     numerators: GraphBatch | None
     transcripts: list[list[str]]
 
-    def to(self, device: torch.device, non_blocking: bool) -> "Batch":
-        features, lengths = (part.to(device, non_blocking=non_blocking) for part in self[:2])
-        numerators = self.numerators and self.numerators.to(device, non_blocking=non_blocking)
-        return Batch(features, lengths, numerators, self.transcripts)
-
 
 def collate(items: list[Utterance], numerators: list[Graph] | None, indices: list[int]) -> Batch:
     """Joins each STRIDE frames into one. In training, where the first starts is random."""
@@ -153,23 +148,16 @@ def collate(items: list[Utterance], numerators: list[Graph] | None, indices: lis
     )
 
 
-class GraphBatches(Batches):
+def batches_of(
+    items: list[Utterance],
+    numerators: list[Graph] | None,
+    device: torch.device,
+    arguments: argparse.Namespace,
+) -> Batches:
     """Batches of utterances, with their numerators if they are for training."""
-
-    def __init__(
-        self,
-        items: list[Utterance],
-        numerators: list[Graph] | None,
-        device: torch.device,
-        arguments: argparse.Namespace,
-    ) -> None:
-        self.device = device
-        lengths = [network_frames(item) for item in items]
-        self.sampler = BucketSampler(lengths, arguments.batch_frames, seed=arguments.seed)
-        indices: Any = range(len(items))
-        self.loader = DataLoader(
-            indices, batch_sampler=self.sampler, collate_fn=partial(collate, items, numerators)
-        )
+    lengths = [network_frames(item) for item in items]
+    gather = partial(collate, items, numerators)
+    return Batches(range(len(items)), lengths, gather, device, arguments.batch_frames, seed=arguments.seed)
 
 
 @torch.no_grad()
@@ -178,7 +166,12 @@ def evaluate(network: Network, batches: Batches, decoder: Graph, lexicon: graph.
     errors = words = 0
     for batch in batches.epoch():
         paths = graph.best_path(network(batch.features, batch.lengths), decoder, batch.lengths)
-        for path, said in zip(paths.words.tolist(), batch.transcripts, strict=True):
-            errors += word_errors([lexicon.words[word] for word in path if word], said)
-            words += len(said)
+        found = [[lexicon.words[word] for word in path if word] for path in paths.words.tolist()]
+        errors += word_errors(found, batch.transcripts)
+        words += sum(map(len, batch.transcripts))
     return errors, words
+
+
+if __name__ == "__main__":
+    add_arguments(parser := argparse.ArgumentParser())
+    run(parser.parse_args())

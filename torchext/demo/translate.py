@@ -4,9 +4,11 @@ import argparse
 import random
 
 import torch
-from tqdm import tqdm
+from torch import Tensor
 
-from torchext._ops.library import CUDA_PROBLEM, require_cuda
+from torchext.cli.options import add_device, chosen_device, count
+from torchext.demo.loop import Batches
+from torchext.demo.loop import train as train_stage
 from torchext.demo.translate_dates import decode_digits, encode_digits, encode_words, random_date
 from torchext.demo.translate_model import BeamSearch, Translator
 
@@ -15,53 +17,45 @@ _HELD_OUT = 200
 _SHOWN = 5
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="cpu, cuda or cuda:N; by default a GPU if there is one")
-    parser.add_argument("--steps", type=_positive, default=300, help="training steps (default: %(default)s)")
-    parser.add_argument("--beam", type=_positive, default=5, help="hypotheses a date (default: %(default)s)")
-    parser.add_argument("--seed", type=int, default=0)
+    add_device(parser)
+    parser.add_argument(
+        "--seed", type=int, default=0, metavar="N", help="seeds the weights and the data's order"
+    )
+    parser.add_argument("--steps", type=count, default=300, metavar="N", help="training steps")
+    parser.add_argument("--beam", type=count, default=5, metavar="N", help="hypotheses a date")
 
 
-def _device(name: str | None) -> torch.device:
-    device = torch.device(name or ("cuda" if torch.cuda.is_available() and CUDA_PROBLEM is None else "cpu"))
-    if device.type == "cuda":
-        require_cuda()
-    elif device.type != "cpu":
-        raise ValueError(f"--device: expected cpu, cuda or cuda:N, got {name!r}")
-    return device
+def train(model: Translator, steps: int, generator: random.Random, held_out: set[str]) -> None:
+    """Trains on fresh dates, leaving out those whose digits are in `held_out`."""
 
-
-def train(model: Translator, steps: int, generator: random.Random, held_out: set[str]) -> float:
-    """Trains on fresh dates, leaving out those whose digits are in `held_out`, and returns the last loss."""
-    device = model.output.weight.device
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.015)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, steps)
-    for _ in tqdm(range(steps), desc="training", disable=None, leave=False):
+    def fresh_batch(_: list[int]) -> tuple[Tensor, ...]:
         dates = (random_date(generator) for _ in range(_BATCH))
         words, digits = zip(*(date for date in dates if date[1] not in held_out), strict=True)
-        loss = model.loss(*encode_words(words, device), *encode_digits(digits, device))
-        optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-    return loss.item()
+        return *encode_words(words, torch.device("cpu")), *encode_digits(digits, torch.device("cpu"))
+
+    batches = Batches(range(steps), [1] * steps, fresh_batch, model.output.weight.device, max_frames=1)
+    # The model computes its own loss.
+    train_stage(
+        "training",
+        model,
+        lambda batch: model.loss(*batch),
+        lambda loss, _: loss,
+        batches,
+        1,
+        0.015,
+        max_norm=1.0,
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    device = _device(arguments.device)
+    device = chosen_device(arguments)
     torch.manual_seed(arguments.seed)
     generator = random.Random(arguments.seed)
     words, digits = zip(*(random_date(generator) for _ in range(_HELD_OUT)), strict=True)
     model = Translator().to(device)
-    loss = train(model, arguments.steps, generator, set(digits))
-    print(f"Trained for {arguments.steps} steps on {device}, to a loss of {loss:.3f} a symbol.")
+    train(model, arguments.steps, generator, set(digits))
+    print(f"Trained for {arguments.steps} steps on {device}.")
 
     symbols, scores = BeamSearch(model, *encode_words(words, device), arguments.beam).run()
     found = [decode_digits(row) for row in symbols[:, 0].tolist()]

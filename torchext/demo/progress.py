@@ -1,23 +1,15 @@
 """How far the demo has come, and its checkpoint."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchext import FormatError
-from torchext.demo._ranks import Ranks
+from torchext.demo.ranks import Ranks
+from torchext.demo.report import Result
 from torchext.training import load_checkpoint, save_checkpoint
-
-
-class Result(NamedTuple):
-    """A stage's held-out figures."""
-
-    accuracy: float
-    errors: int
-    words: int
-    times: str
 
 
 class Progress:
