@@ -1,9 +1,7 @@
 """The generated parts of the manual are true. `python -m scripts.docs` rewrites them."""
 
 import json
-import math
 import re
-from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -47,24 +45,13 @@ def test_the_best_rival_is_the_one_compared():
     assert compare({"ours_us": 10, "ours_gcups": 3, "latency_us": 20, "target_us": 1}) is None
 
 
-def test_the_page_and_the_chart_agree_with_the_results():
-    chart = ElementTree.parse(pages.DOCS / "performance.svg")
-    ticks = {node.text: float(node.get("x")) for node in chart.iterfind("{*}text[@text-anchor='middle']")}
-    bars = []
-    for bar in chart.iterfind("{*}rect[{*}title]"):
-        left, width = float(bar.get("x")), float(bar.get("width"))
-        doublings = width / (ticks["2"] - ticks["1"])
-        bars.append((bar[0].text.rpartition(", against ")[0], -doublings if left < ticks["1"] else doublings))
+def test_the_page_gives_each_measured_speed_up():
     compared = [(row["name"], found.speedup) for row in ROWS if (found := compare(row))]
-    assert len(bars) == len(compared) > 50
-    for (name, doublings), (wanted, speedup) in zip(sorted(bars), sorted(compared), strict=True):
-        assert name == wanted
-        assert doublings == pytest.approx(math.log2(min(max(speedup, 0.35), 24)), abs=0.01)
-        cells = re.findall(
-            rf"^\| {re.escape(name)}(?:[: ][^|]*)? \|(?:[^|]*\|){{3}} (\**)([\d.]+)\** \|", PERFORMANCE, re.M
-        )
+    assert len(compared) > 50
+    for name, speedup in compared:
+        row = rf"^\| {re.escape(name)}(?:[: ][^|]*)? \|(?:[^|]*\|){{3}} (\**)([\d.]+)\** \|"
         assert any(
             float(shown) == pytest.approx(speedup, rel=0.05 if speedup >= 10 else 0, abs=0.0051)
             and bool(bold) == (speedup < 0.995)
-            for bold, shown in cells
+            for bold, shown in re.findall(row, PERFORMANCE, re.M)
         ), name

@@ -20,7 +20,7 @@ from tests.conftest import NO_CUDA
 from torchext import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -64,7 +64,9 @@ def test_examples(page, folder):
         )
         if "title=" not in fence:
             exec(code, names)
-    assert torch.as_tensor(names.get("loss", 0.0)).isfinite().all()
+    # An example fails by raising, or by a result that is NaN.
+    results = {name: value for name, value in names.items() if torch.is_tensor(value)}
+    assert not [name for name, value in results.items() if value.is_floating_point() and value.isnan().any()]
 
 
 @pages_with("console")

@@ -18,10 +18,11 @@ def _code(text: str) -> str:
 
 
 def _docstring(value: Any) -> str:
+    """Its first paragraph. `help()` has the rest."""
     text = vars(value).get("__doc__") if inspect.isclass(value) else getattr(value, "__doc__", None)
     # Named tuples and dataclasses make one up, in words that depend on the version of Python.
     made_up = inspect.isclass(value) and (text or "").startswith(f"{value.__name__}(")
-    return "" if value is None or made_up else inspect.cleandoc(text or "")
+    return "" if value is None or made_up else inspect.cleandoc(text or "").partition("\n\n")[0]
 
 
 def _entry(name: str, value: Any) -> list[str]:
