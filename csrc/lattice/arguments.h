@@ -1,18 +1,14 @@
 // Checks the arguments that the lattice operators share, and turns them into what kernels see.
 #pragma once
 
-#include "core/batch_arguments.h"
-#include "lattice/gather/gather.h"
+#include "lattice/passes.h"
+#include "lattice/rows/rows.h"
+#include "structures/lattice/tensors.h"
 
 namespace torchext::lattice {
 
 // A call on the device of the scores, or without them on that of the batch.
 Call begin_call(const OptionalTensor& scores, const TensorList& lattices);
-
-// One column of a table, after checking the table.
-Array<const int32_t> column_of(const Call& call, const Tensor& table, Column column, const char* name);
-
-Batch view_batch(const Call& call, std::span<const Tensor> tensors, const char* name);
 
 // Requires [B, T, V] to cover the batch.
 void require_fit(const Batch& batch, const int64_t (&sizes)[3], const char* name);
@@ -24,6 +20,7 @@ Scoring view_scoring(const Call& call, const Batch& batch, const OptionalTensor&
 struct ReferenceArguments {
   OptionalTensor pdfs;
   OptionalTensor phones;
+  bool whole = false;
   OptionalTensor classes;
   std::vector<int64_t> silence_phones;
   int64_t accuracy_unit = 0;
@@ -40,5 +37,23 @@ Reference view_reference(Call& call, const Batch& batch, const Scoring& scoring,
 
 // Raises what the kernels reported, if anything.
 void raise_fault(const Call& call, const Targets& targets);
+
+// What a forward operator keeps for _lattice_backward, as parts of one float64 tensor. Its size must agree
+// with torchext.lattice._total.saved_like.
+struct Saved {
+  struct Marks {
+    Array<double> edges;
+    CellValues cells;
+  };
+
+  Tensor tensor;
+  Array<double> weights;  // as in ItemFactors
+  Array<FrameNote> notes;
+  Marks lattices;
+  Marks numerators;
+
+  // Allocates the tensor unless it is given.
+  Saved(const Call& call, const Batch& batch, const Batch& numerator_batch, const OptionalTensor& given = {});
+};
 
 }  // namespace torchext::lattice

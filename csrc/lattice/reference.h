@@ -2,11 +2,11 @@
 #pragma once
 
 #include "core/fault.h"
-#include "lattice/batch/layout.h"
+#include "core/views.h"
 
 namespace torchext::lattice {
 
-enum FaultKind : int8_t { kBadTarget = 1, kBadTargetPhone, kUnequalLengths };
+enum FaultKind : int8_t { kBadTarget = 1, kBadTargetPhone, kUnequalLengths, kLongTargets };
 
 // Runs of consecutive phone ids. They travel as kernel parameters, so no call copies to the device.
 struct PhoneSet {
@@ -22,17 +22,22 @@ struct PhoneSet {
   }
 };
 
-// What is compared. The order of torchext.lattice._reference.UNITS.
+// What is compared. The order of torchext.lattice._reference.UNITS, after kNothing.
 enum class Unit : int8_t { kNothing, kPdf, kPhone };
 
 struct Targets {
   Indices pdfs;  // [B, T]
   int64_t pdf_count = 0;
+  bool whole = false;  // whether only padding may follow a lattice's last frame
   FaultLog faults;
 
-  // -1 for a pdf that is out of range.
-  TORCHEXT_HD int64_t pdf(int32_t item, int32_t t) const {
+  // -1 for a pdf that is out of range, or that should have been the last of `length` and is not.
+  TORCHEXT_HD int64_t pdf(int32_t item, int32_t t, int32_t length = -1) const {
     if (!in_range(t, pdfs.sizes[1])) return -1;
+    if (whole && t + 1 == length && length < pdfs.sizes[1] && pdfs(item, length) >= 0) {
+      faults.report(kLongTargets, item, length, 0);
+      return -1;
+    }
     const int64_t value = pdfs(item, t);
     if (in_range(value, pdf_count)) return value;
     faults.report(kBadTarget, item, t, value);
@@ -56,11 +61,11 @@ struct Reference {
     bool correct = false;
   };
 
-  TORCHEXT_HD Verdict judge(int32_t item, int32_t t, int32_t pdf, int32_t phone) const {
+  TORCHEXT_HD Verdict judge(int32_t item, int32_t t, int32_t length, int32_t pdf, int32_t phone) const {
     if (accuracy_unit == Unit::kNothing && boost_unit == Unit::kNothing) return {};
-    const int64_t target_pdf = targets.pdf(item, t);
+    const int64_t target_pdf = targets.pdf(item, t, length);
     if (target_pdf < 0 || !in_range(pdf, targets.pdf_count)) return {kNaN, false};
-    if (phone == kAlwaysWrong) return {boost, false};
+    if (phone < 0) return {boost, false};  // on a word lattice's edge that is one silence model
 
     const int64_t target_phone = phones.given ? phones(item, t) : 0;
     if (target_phone < 0) {

@@ -4,9 +4,20 @@ import functools
 
 import torch
 
-from tests.lattice.samples import HMMS, PDFS, build, build_words, random_edges, random_word_edges, sample_of
+from tests.lattice.samples import (
+    HMMS,
+    PDFS,
+    build,
+    build_words,
+    frame_arrays,
+    random_edges,
+    random_frame_edges,
+    random_word_edges,
+    sample_of,
+)
 from tests.promises import Case, unpack_batches
 from torchext import Alignment, LatticeBatch, WordLatticeBatch, lattice
+from torchext.structures._build import build_lattices
 
 WIDTH = PDFS + 2
 
@@ -57,7 +68,10 @@ def losing(ids):
 
 def against_numerators(ids):
     items = [build(random_edges(item + 50, length_of(item), states=3, extra=2)) for item in ids]
-    return scoring(ids) | {"targets": LatticeBatch.from_lattices(items), "reduction": "none"}
+    numerators = LatticeBatch.from_lattices(items)
+    bonuses = [torch.linspace(-1, 1, item.num_edges, dtype=torch.float64) for item in items]
+    bonus = torch.cat([torch.zeros(0, dtype=torch.float64), *bonuses])
+    return scoring(ids) | {"targets": numerators, "numerator_edge_scores": bonus, "reduction": "none"}
 
 
 def scattering(ids):
@@ -74,6 +88,16 @@ def aligning(ids):
     items = [build_words(random_word_edges(item, length_of(item))) for item in ids]
     words = WordLatticeBatch.from_lattices(items, HMMS)
     return {"scores": inputs["scores"], "words": words, "log_prior": inputs["log_prior"]}
+
+
+def take_apart(scores, words, log_prior):
+    """Reaches the operators that build and unpack batches, from the inputs of align_edges."""
+    torch.ops.torchext._lattice_layout_version(torch.empty(0))
+    made = build_lattices(frame_arrays([random_frame_edges(n, n) for n in range(len(words))], scores.device))
+    for batch in (words, lattice.align_edges(scores, words, log_prior), made):
+        for item in batch:
+            assert len(item.sources) == item.num_edges
+    return []
 
 
 def aligned_edges_of(outputs, inputs, item):
@@ -139,7 +163,12 @@ CASES = [
     case("scatter_edges", scattering, item_of=frames_of, differentiable=("values",), padding=None),
     case("align_edges", aligning, item_of=aligned_edges_of, differentiable=()),
     *loss_cases("mmi_loss", losing, spoil=spoil),
-    *loss_cases("mmi_loss", against_numerators, ".numerators"),
+    *loss_cases(
+        "mmi_loss",
+        against_numerators,
+        ".numerators",
+        differentiable=("scores", "edge_scores", "numerator_edge_scores"),
+    ),
     *loss_cases("smbr_loss", losing, spoil=spoil),
     *loss_cases("mpfe_loss", losing, spoil=spoil),
 ]

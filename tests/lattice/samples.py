@@ -8,6 +8,7 @@ import torch
 
 from tests.reference.lattice import Edge, cells
 from torchext import Alignment, HmmSet, Lattice, LatticeBatch, WordLattice
+from torchext.structures._build import FrameLattices
 
 PDFS = 9
 PHONES = 4
@@ -86,6 +87,64 @@ def sample_of(items, device="cpu", dtype=torch.float64, pdfs=PDFS, seed=0):
 
 def random_sample(seed, lengths=(7, 40, 1, 19), **options):
     return sample_of([random_edges(100 * seed + i, n) for i, n in enumerate(lengths)], seed=seed, **options)
+
+
+def random_frame_edges(seed, frames, width=3, extra=4):
+    """Edges of one frame or none, in any order and with chains of frameless ones, and each state's frame."""
+    rng = random.Random(seed)
+    layers, count = [[0]], 1
+    for _ in range(frames + 1):
+        size = rng.randint(1, width)
+        layers.append(list(range(count, count + size)))
+        count += size
+    names = [0, *rng.sample(range(1, count), count - 1), count]
+    layers.append([count])
+    times = [0] * (count + 1)
+    edges = []
+
+    def add(source, target, timed):
+        pdfs = [rng.randrange(PDFS)] * timed
+        phones = [rng.randint(1, PHONES)] * timed
+        word = rng.choice([0, 0, rng.randint(1, 50)])
+        edges.append(Edge(names[source], names[target], pdfs, phones, -rng.random(), -rng.random(), word))
+
+    for index, (before, after) in enumerate(itertools.pairwise(layers)):
+        pairs = [(rng.choice(before), state) for state in after] + [
+            (state, rng.choice(after)) for state in before
+        ]
+        for source, target in pairs + [(rng.choice(before), rng.choice(after)) for _ in range(extra)]:
+            add(source, target, 0 < index <= frames)
+            times[names[target]] = min(index, frames)
+        for source, target in itertools.pairwise(after):
+            if rng.random() < 0.8:
+                add(source, target, False)
+    rng.shuffle(edges)
+    return edges, times
+
+
+def frame_arrays(items, device="cpu"):
+    """What `build_lattices` takes, from pairs of edges and their states' frames."""
+    edges = [edge for listed, _ in items for edge in listed]
+    sources, targets, pdfs, phones, graph, stored, words = zip(*edges, strict=True) if edges else [()] * 7
+
+    def ints(values):
+        return torch.tensor(list(values), dtype=torch.int64, device=device)
+
+    return FrameLattices(
+        ints(len(times) for _, times in items),
+        ints(len(listed) for listed, _ in items),
+        ints(time for _, times in items for time in times),
+        *map(ints, (sources, targets, words)),
+        *(torch.tensor(scores, dtype=torch.float64, device=device) for scores in (graph, stored)),
+        *(ints(row[0] if row else -1 for row in rows) for rows in (pdfs, phones)),
+    )
+
+
+def content(item):
+    """All that a lattice or a word lattice says."""
+    return {
+        name: x.tolist() if isinstance(x, torch.Tensor) else x for name, x in item._arrays._asdict().items()
+    }
 
 
 def random_hmm(rng, senones, moves):

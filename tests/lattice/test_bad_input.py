@@ -40,7 +40,7 @@ def sample(device):
         (lambda s: {"ce_weight": -1.0}, "ce_weight: expected a finite number of 0 or more"),
         (lambda s: {"silence_phones": [-1]}, "silence_phones: expected ids from 0"),
         (lambda s: {"silence_phones": range(0, 1000, 2)}, "silence_phones: expected at most 128 runs"),
-        (lambda s: {"lattices": s.lattices.tensors()[:5]}, "lattices: expected the 16 tensors"),
+        (lambda s: {"lattices": s.lattices.tensors()[:5]}, "lattices: expected the 14 tensors"),
     ],
 )
 def test_bad_arguments(sample, change, message):
@@ -62,10 +62,6 @@ def test_wrong_types(sample):
         lattice.smbr_loss(sample.scores, sample.lattices, sample.targets, silence_phones="1:2")
     with pytest.raises(TypeError, match="log_prior: expected a tensor, got list"):
         lattice.log_partition(sample.scores, sample.lattices, log_prior=[0.0] * 11)
-    with pytest.raises(ValueError, match="lattice_smbr_loss_with_stats returns the statistics"):
-        torch.ops.torchext.lattice_smbr_loss(
-            sample.scores, sample.lattices.tensors(), sample.targets.pdfs, return_stats=True
-        )
     with pytest.raises(ValueError, match="log_prior: expected None"):
         lattice.log_partition(None, sample.lattices, log_prior=sample.scores[0, 0])
     with pytest.raises(ValueError, match="num_pdfs: expected at least 9 pdfs"):

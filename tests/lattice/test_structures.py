@@ -126,7 +126,7 @@ def test_version_1_of_the_stored_form_opens():
 
 def test_another_version_raises():
     sample = random_sample(0)
-    for value in (build(sample.items[0]), sample.lattices, sample.targets):
+    for value in (build(sample.items[0]), sample.targets):
         with pytest.raises(ValueError, match="pickled in version 99"):
             value.__setstate__(value.__getstate__() | {"version": 99})
 

@@ -3,9 +3,9 @@
 from torchext.lattice._align_edges import align_edges
 from torchext.lattice._best_path import best_path
 from torchext.lattice._edge_sums import edge_acoustic_scores, scatter_edges
-from torchext.lattice._log_partition import log_partition
-from torchext.lattice._losses import LossStats, mmi_loss, mpfe_loss, smbr_loss
+from torchext.lattice._losses import mmi_loss, mpfe_loss, smbr_loss
 from torchext.lattice._posteriors import edge_accuracies, edge_posteriors, posteriors
+from torchext.lattice._total import LossStats, log_partition
 from torchext.structures import (
     Alignment,
     BestPath,

@@ -1,23 +1,24 @@
 """Aligns the edges of word lattices to the network's scores."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchext._ops.library import native, publish
-from torchext._ops.scoring import call_naming_items, require_scores
-from torchext.lattice._arguments import HOLDERS, PIECE_SCORES, PIECES, SLOTS, TENSOR_COUNT
+from torchext._ops import naming_items, native, publish
+from torchext._ops.arguments import optional_tensor
+from torchext.lattice._arguments import explained, required_scores
 from torchext.structures import LatticeBatch, WordLatticeBatch
+from torchext.structures._tables import TENSOR_COUNT, WordTensors, named, size
 
 
 @native
-def _lattice_align_edges(scores: Tensor, words: list[Tensor], *others: Any) -> tuple[Tensor, ...]:
+def _lattice_align_edges(scores: Tensor, words: list[Tensor]) -> tuple[Tensor, ...]:
+    own = WordTensors(*words[TENSOR_COUNT:])
     return (
-        words[SLOTS].new_empty(1, words[SLOTS].shape[1]),
-        words[HOLDERS].new_empty(1, words[HOLDERS].shape[1]),
-        scores.new_empty(words[PIECES].shape[1], dtype=torch.float64),
+        own.slots.new_empty(own.slots.shape[0]),
+        own.holders.new_empty(own.holders.shape[0]),
+        scores.new_empty(size(named(words).pieces), dtype=torch.float64),
     )
 
 
@@ -25,12 +26,11 @@ def _aligned_tensors(
     scores: Tensor, words: Sequence[Tensor], log_prior: Tensor | None = None
 ) -> list[Tensor]:
     prior = None if log_prior is None else log_prior.detach()
-    made = _lattice_align_edges(scores.detach(), words, prior)
-    tensors = list(words[:TENSOR_COUNT])
-    tensors[SLOTS], tensors[HOLDERS], tensors[PIECE_SCORES] = made
-    return tensors
+    cells, pieces, transitions = _lattice_align_edges(scores.detach(), words, prior)
+    return list(named(words)._replace(slot_cells=cells, holder_pieces=pieces, piece_scores=transitions))
 
 
+@explained(words="a `WordLatticeBatch` of B lattices, on the device of `scores`.")
 def align_edges(scores: Tensor, words: WordLatticeBatch, log_prior: Tensor | None = None) -> LatticeBatch:
     """Gives each edge the pdfs of the best state sequence through each of its units.
 
@@ -38,10 +38,10 @@ def align_edges(scores: Tensor, words: WordLatticeBatch, log_prior: Tensor | Non
     transition scores as part of its acoustic score. An edge that no state sequence realises scores -inf.
     The alignment is piecewise constant in `scores`, so gradients treat it as fixed.
     """
-    require_scores(scores)
+    scores, log_prior = required_scores(scores), optional_tensor(log_prior, "log_prior")
     if not isinstance(words, WordLatticeBatch):
         raise TypeError(f"words: expected a WordLatticeBatch, got {type(words).__name__}")
-    tensors = call_naming_items((words,), _aligned_tensors, scores, words._tensors, log_prior)
+    tensors = naming_items((words,), _aligned_tensors, scores, words._tensors, log_prior)
     return LatticeBatch(tensors, words._labels)
 
 

@@ -1,14 +1,18 @@
 """The arguments that all lattice functions share."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import inspect
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
-from torchext._ops.scoring import constant, optional_tensor
-from torchext.structures import LatticeBatch
-from torchext.structures._batch import SIZE_BIAS, TableBatch
+from torchext._ops.arguments import number, optional_tensor, wide
+from torchext.structures import LatticeBatch, WordLatticeBatch
+from torchext.structures._tables import TENSOR_COUNT
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 #: A batch, or its `tensors()`.
 Lattices = LatticeBatch | Sequence[Tensor]
 
@@ -17,38 +21,71 @@ SCORING_SCHEMA = (
     "Tensor? edge_scores=None"
 )
 
-# Positions in a batch's tensors, from csrc/lattice/batch/layout.h.
-_ITEMS, _EDGES, _CELLS, _FRAMES, _LONGEST, _MOST_WORDS = 0, 1, 8, 9, 12, 13
-PIECES, SLOTS, HOLDERS, PIECE_SCORES = 4, 6, 7, 11
-TENSOR_COUNT = 16
+_HELP = {
+    "scores": "`[B, T, V]` log-likelihoods or logits. T and V may exceed what the lattices need.",
+    "lattices": "a `LatticeBatch` of B lattices with E edges in all, on the device of the other tensors.",
+    "targets": "the reference: an `Alignment`, or its `[B, T]` pdfs, whose extra frames are padding.",
+    "acoustic_scale": "multiplies `scores - log_prior`.",
+    "graph_scale": "multiplies the edges' graph scores.",
+    "word_penalty": "is added for each word of a path.",
+    "log_prior": "`[V]`, subtracted from each frame's scores. -inf rules a pdf out.",
+    "edge_scores": "`[E]`, added to the edges, unscaled. It has a gradient.",
+    "numerator_edge_scores": "the same for the edges of numerator lattices.",
+    "silence_phones": "the ids of the phones that are silence.",
+    "one_silence_class": "if true, any silence matches any other; if false, silence is never correct.",
+    "pdf_classes": "`[V]` integers. Pdfs of one class count as equal; a negative class is never correct.",
+    "boost": "times `graph_scale`, is added for each wrong frame of a path.",
+    "boost_unit": 'what boosting compares: "phone" or "pdf".',
+    "max_silence": "what a wrong frame counts for in boosting if the path's phone is silence.",
+    "drop_frames": "zero the gradient of frames where the reference's posterior is below `drop_threshold`.",
+    "drop_threshold": "see `drop_frames`.",
+    "ce_weight": "adds that multiple of the cross-entropy of `log_softmax(scores)`.",
+    "reduction": '"none" for `[B]`, "sum", or "mean": the sum over the batch\'s total frames.',
+    "zero_infinity": "count an item without a path for nothing. Otherwise its loss is +inf.",
+    "return_stats": "return `(loss, LossStats)`.",
+}
+OPTIONAL_SCORES = _HELP["scores"] + " None stands for the stored acoustic scores."
 
 
-class Scales(NamedTuple):
+def explained(**own: str) -> Callable[[Function], Function]:
+    """Adds each argument's meaning to a function's docstring: its `own`, or else the usual one."""
+
+    def explain(function: Function) -> Function:
+        entries = (f"{name}: {(_HELP | own)[name]}" for name in inspect.signature(function).parameters)
+        lines = (textwrap.fill(x, 100, initial_indent=" " * 4, subsequent_indent=" " * 8) for x in entries)
+        function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Args:", *lines])
+        return function
+
+    return explain
+
+
+class Scoring(NamedTuple):
+    """The first arguments of the native operators that sweep."""
+
+    scores: Tensor | None
+    lattices: list[Tensor]
+    log_prior: Tensor | None
+    edge_scores: Tensor | None
     acoustic_scale: float
     graph_scale: float
     word_penalty: float
 
 
-ScoringInputs = tuple[Tensor | None, Tensor | None, Tensor | None, list[Tensor], Scales]
+def result_dtype(scores: Tensor | None) -> torch.dtype:
+    return torch.float64 if scores is None else wide(scores.dtype)
 
 
-class Sizes:
-    """A batch's sizes, as tensor dimensions. They are symbolic under torch.compile."""
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self.items = tensors[_ITEMS].shape[1]
-        self.edges = tensors[_EDGES].shape[1]
-        self.cells = tensors[_CELLS].shape[1]
-        self.frames = tensors[_FRAMES].shape[1]
-        self.longest = tensors[_LONGEST].shape[0] - SIZE_BIAS
-        self.most_words = tensors[_MOST_WORDS].shape[0] - SIZE_BIAS
+def required_scores(scores: object) -> Tensor:
+    if not isinstance(scores, Tensor):
+        raise TypeError(f"scores: expected a [B, T, V] tensor, got {type(scores).__name__}")
+    return scores
 
 
 def tensors_of(lattices: Lattices, name: str = "lattices") -> list[Tensor]:
     if isinstance(lattices, LatticeBatch):
         return lattices._tensors
     if not isinstance(lattices, (list, tuple)) or not all(isinstance(entry, Tensor) for entry in lattices):
-        advice = "align_edges" if isinstance(lattices, TableBatch) else "LatticeBatch.from_lattices"
+        advice = "align_edges" if isinstance(lattices, WordLatticeBatch) else "LatticeBatch.from_lattices"
         raise TypeError(f"{name}: expected a LatticeBatch, got {type(lattices).__name__}; {advice} makes one")
     if len(lattices) != TENSOR_COUNT:
         raise ValueError(
@@ -57,7 +94,7 @@ def tensors_of(lattices: Lattices, name: str = "lattices") -> list[Tensor]:
     return list(lattices)
 
 
-def scoring_inputs(
+def make_scoring(
     scores: Tensor | None,
     lattices: Lattices,
     acoustic_scale: float,
@@ -65,16 +102,13 @@ def scoring_inputs(
     word_penalty: float,
     log_prior: Tensor | None,
     edge_scores: Tensor | None,
-) -> ScoringInputs:
-    """The first five inputs of the lattices' autograd functions."""
-    return (
+) -> Scoring:
+    return Scoring(
         optional_tensor(scores, "scores"),
-        optional_tensor(edge_scores, "edge_scores"),
-        optional_tensor(log_prior, "log_prior"),
         tensors_of(lattices),
-        Scales(
-            constant(acoustic_scale, "acoustic_scale"),
-            constant(graph_scale, "graph_scale"),
-            constant(word_penalty, "word_penalty"),
-        ),
+        optional_tensor(log_prior, "log_prior"),
+        optional_tensor(edge_scores, "edge_scores"),
+        number(acoustic_scale, "acoustic_scale"),
+        number(graph_scale, "graph_scale"),
+        number(word_penalty, "word_penalty"),
     )

@@ -1,58 +1,54 @@
 """The best path through a lattice."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from torchext._ops.autograd import apply
-from torchext._ops.library import native, publish
-from torchext._ops.scoring import call_naming_items, result_dtype
+from torchext._ops import naming_items, native, publish
 from torchext.lattice._arguments import (
+    OPTIONAL_SCORES,
     SCORING_SCHEMA,
     Lattices,
-    Scales,
-    Sizes,
-    scoring_inputs,
+    explained,
+    make_scoring,
+    result_dtype,
 )
-from torchext.lattice._gradient import LOG_PARTITION, gradients, keep_for_backward, saved_like
+from torchext.lattice._total import LOG_PARTITION, _lattice_backward, saved_like
 from torchext.structures import BestPath
+from torchext.structures._tables import named, size
 
 
 @native
-def _lattice_best_path_forward(
-    scores: Tensor | None, lattices: list[Tensor], *others: Any
-) -> tuple[Tensor, ...]:
-    sizes = Sizes(lattices)
-    items, frames = (sizes.items, sizes.longest) if scores is None else scores.shape[:2]
-    shapes = [(items, frames), (items, sizes.most_words), (items, sizes.most_words), (items,)]
+def _lattice_best_path_forward(scores: Tensor | None, lattices: list[Tensor]) -> tuple[Tensor, ...]:
+    batch = named(lattices)
+    items, frames = (batch.items, size(batch.longest)) if scores is None else scores.shape[:2]
+    shapes = [(items, frames), (items, size(batch.most_words)), (items, size(batch.most_words)), (items,)]
     return (
-        lattices[0].new_empty(items, dtype=result_dtype(scores)),
-        *(lattices[0].new_empty(shape, dtype=torch.int64) for shape in shapes),
+        batch.ends.new_empty(items, dtype=result_dtype(scores)),
+        *(batch.ends.new_empty(shape, dtype=torch.int64) for shape in shapes),
         saved_like(lattices, []),
     )
 
 
-class _BestPath(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        scores: Tensor | None,
-        edge_scores: Tensor | None,
-        log_prior: Tensor | None,
-        lattices: list[Tensor],
-        scales: Scales,
-    ) -> Any:
-        return _lattice_best_path_forward(scores, lattices, log_prior, edge_scores, *scales)
+@_lattice_best_path_forward.gradient("scores", "edge_scores", results=(*BestPath._fields, "saved"))
+def _score_gradient(
+    grad: Tensor,
+    scores: Tensor | None,
+    edge_scores: Tensor | None,
+    lattices: list[Tensor],
+    saved: Tensor,
+    acoustic_scale: float,
+    want_scores: bool,
+    want_edge_scores: bool,
+) -> tuple[Tensor, Tensor]:
+    # The path's marks stand where a log partition has its posteriors.
+    tensors = grad, scores, edge_scores, None, lattices, [], None, saved
+    found = _lattice_backward(
+        *tensors, LOG_PARTITION, acoustic_scale, 0.0, want_scores, want_edge_scores, False
+    )
+    return found[0], found[1]
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        keep_for_backward(ctx, inputs, output, [], None, LOG_PARTITION, 0.0)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> Any:
-        return (*gradients(ctx, grad), None, None)
-
-
+@explained(scores=OPTIONAL_SCORES)
 def best_path(
     scores: Tensor | None,
     lattices: Lattices,
@@ -67,10 +63,10 @@ def best_path(
 
     Among equal paths it takes the lower-numbered edge where they part. The score is differentiable.
     """
-    inputs = scoring_inputs(
+    scoring = make_scoring(
         scores, lattices, acoustic_scale, graph_scale, word_penalty, log_prior, edge_scores
     )
-    return BestPath(*call_naming_items((lattices,), apply, _BestPath, *inputs)[:-1])
+    return BestPath(*naming_items((lattices,), _lattice_best_path_forward, *scoring)[:-1])
 
 
 publish(

@@ -1,24 +1,24 @@
 """MMI, sMBR and MPFE. docs/lattice.md defines them and their options."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from torchext._ops.autograd import apply
-from torchext._ops.library import publish
-from torchext._ops.reduction import REDUCTIONS, choice
-from torchext._ops.scoring import call_naming_items, constant, require_scores
+from torchext._ops import naming_items, publish
+from torchext._ops.arguments import REDUCTIONS, choice, number, optional_tensor
 from torchext.lattice._arguments import (
     SCORING_SCHEMA,
     Lattices,
-    ScoringInputs,
-    scoring_inputs,
+    Scoring,
+    explained,
+    make_scoring,
+    required_scores,
     tensors_of,
 )
-from torchext.lattice._gradient import EXPECTED_ERRORS, MMI
 from torchext.lattice._reference import (
+    FRAME_TARGETS,
     NOTHING,
     PDF,
     PHONE,
@@ -27,23 +27,8 @@ from torchext.lattice._reference import (
     make_reference,
     taking_phones,
 )
-from torchext.lattice._total import Objective, Total
+from torchext.lattice._total import EXPECTED_ERRORS, MMI, LossStats, Objective, _lattice_loss_forward
 from torchext.structures import Alignment, LatticeBatch
-
-
-class LossStats(NamedTuple):
-    """What `return_stats=True` adds. Each is `[B]` and has no gradient."""
-
-    #: The lattice's length.
-    frames: Tensor
-    #: Expected correct frames: by phone for MPFE, otherwise by pdf. 0 against numerator lattices.
-    correct: Tensor
-    #: Frames whose gradient was dropped.
-    dropped: Tensor
-    #: True where the loss is infinite.
-    no_path: Tensor
-    #: The distance between the forward and the backward log partition: a measure of rounding.
-    gap: Tensor
 
 
 def _objective(
@@ -56,22 +41,29 @@ def _objective(
 ) -> Objective:
     code = choice(reduction, REDUCTIONS, "reduction")
     return Objective(
-        criterion, drop_frames, drop_threshold, constant(ce_weight, "ce_weight"), code, zero_infinity
+        criterion, drop_frames, drop_threshold, number(ce_weight, "ce_weight"), code, zero_infinity
     )
 
 
 def _loss(
     lattices: Lattices,
-    inputs: ScoringInputs,
-    numerators: Lattices | None,
+    scoring: Scoring,
     reference: Reference,
     objective: Objective,
     return_stats: bool,
+    numerators: Lattices | None = None,
+    numerator_edge_scores: Tensor | None = None,
 ) -> Any:
-    require_scores(inputs[0])
+    required_scores(scoring.scores)
     others = [] if numerators is None else tensors_of(numerators, "targets")
-    loss, table, _ = call_naming_items(
-        (lattices, numerators), apply, Total, *inputs, others, reference, objective
+    loss, table, _ = naming_items(
+        (lattices, numerators),
+        _lattice_loss_forward,
+        *scoring,
+        others,
+        numerator_edge_scores,
+        *reference,
+        *objective,
     )
     if not return_stats:
         return loss
@@ -104,6 +96,7 @@ def _check_numerators(lattices: object, numerators: object) -> None:
             )
 
 
+@explained(targets="the reference: an `Alignment`, its `[B, T]` pdfs, or a `LatticeBatch` of B numerators.")
 def mmi_loss(
     scores: Tensor,
     lattices: Lattices,
@@ -114,6 +107,7 @@ def mmi_loss(
     word_penalty: float = 0.0,
     log_prior: Tensor | None = None,
     edge_scores: Tensor | None = None,
+    numerator_edge_scores: Tensor | None = None,
     silence_phones: Iterable[int] = (),
     pdf_classes: Tensor | Sequence[int] | None = None,
     boost: float = 0.0,
@@ -128,19 +122,28 @@ def mmi_loss(
 ) -> Any:
     """Maximum mutual information: the log partition minus the reference's scaled acoustic score.
 
-    `targets` is an alignment, or a `LatticeBatch` of numerators whose log partition is subtracted instead.
-    Returns the loss, or with `return_stats` a tuple of it and `LossStats`.
+    With numerator lattices, their log partition is subtracted instead.
     """
     objective = _objective(MMI, drop_frames, drop_threshold, ce_weight, reduction, zero_infinity)
-    inputs = scoring_inputs(
+    scoring = make_scoring(
         scores, lattices, acoustic_scale, graph_scale, word_penalty, log_prior, edge_scores
     )
-    if isinstance(targets, (Alignment, Tensor)):
+    if isinstance(targets, FRAME_TARGETS):
+        if numerator_edge_scores is not None:
+            raise ValueError("numerator_edge_scores: needs numerator lattices as targets, got an alignment")
         unit = PDF if return_stats else NOTHING
         reference = make_reference(
-            targets, unit, False, silence_phones, pdf_classes, boost, boost_unit, max_silence
+            lattices,
+            cast(Alignment, targets),
+            unit,
+            False,
+            silence_phones,
+            pdf_classes,
+            boost,
+            boost_unit,
+            max_silence,
         )
-        return _loss(lattices, inputs, None, reference, objective, return_stats)
+        return _loss(lattices, scoring, reference, objective, return_stats)
 
     if not isinstance(targets, (LatticeBatch, list, tuple)):
         raise TypeError(
@@ -150,9 +153,18 @@ def mmi_loss(
         if value:
             raise ValueError(f"{name}: needs an alignment as targets, got numerator lattices")
     _check_numerators(lattices, targets)
-    return _loss(lattices, inputs, targets, Reference(), objective, return_stats)
+    return _loss(
+        lattices,
+        scoring,
+        Reference(),
+        objective,
+        return_stats,
+        targets,
+        optional_tensor(numerator_edge_scores, "numerator_edge_scores"),
+    )
 
 
+@explained()
 def smbr_loss(
     scores: Tensor,
     lattices: Lattices,
@@ -176,20 +188,18 @@ def smbr_loss(
     zero_infinity: bool = False,
     return_stats: bool = False,
 ) -> Any:
-    """State-level minimum Bayes risk: frames minus the expected number whose pdf is the reference's.
-
-    Returns the loss, or with `return_stats` a tuple of it and `LossStats`.
-    """
+    """State-level minimum Bayes risk: frames minus the expected number whose pdf is the reference's."""
     reference = make_reference(
-        targets, PDF, one_silence_class, silence_phones, pdf_classes, boost, boost_unit, max_silence
+        lattices, targets, PDF, one_silence_class, silence_phones, pdf_classes, boost, boost_unit, max_silence
     )
     objective = _objective(EXPECTED_ERRORS, drop_frames, drop_threshold, ce_weight, reduction, zero_infinity)
-    inputs = scoring_inputs(
+    scoring = make_scoring(
         scores, lattices, acoustic_scale, graph_scale, word_penalty, log_prior, edge_scores
     )
-    return _loss(lattices, inputs, None, reference, objective, return_stats)
+    return _loss(lattices, scoring, reference, objective, return_stats)
 
 
+@explained()
 def mpfe_loss(
     scores: Tensor,
     lattices: Lattices,
@@ -213,18 +223,23 @@ def mpfe_loss(
     zero_infinity: bool = False,
     return_stats: bool = False,
 ) -> Any:
-    """Minimum phone frame error: frames minus the expected number whose phone is the reference's.
-
-    Returns the loss, or with `return_stats` a tuple of it and `LossStats`.
-    """
+    """Minimum phone frame error: frames minus the expected number whose phone is the reference's."""
     reference = make_reference(
-        targets, PHONE, one_silence_class, silence_phones, pdf_classes, boost, boost_unit, max_silence
+        lattices,
+        targets,
+        PHONE,
+        one_silence_class,
+        silence_phones,
+        pdf_classes,
+        boost,
+        boost_unit,
+        max_silence,
     )
     objective = _objective(EXPECTED_ERRORS, drop_frames, drop_threshold, ce_weight, reduction, zero_infinity)
-    inputs = scoring_inputs(
+    scoring = make_scoring(
         scores, lattices, acoustic_scale, graph_scale, word_penalty, log_prior, edge_scores
     )
-    return _loss(lattices, inputs, None, reference, objective, return_stats)
+    return _loss(lattices, scoring, reference, objective, return_stats)
 
 
 def _publish_loss(
@@ -238,23 +253,16 @@ def _publish_loss(
     )
     operator = taking_phones(function)
 
-    def alone(*args: Any, return_stats: bool = False, **keywords: Any) -> Any:
-        if return_stats:
-            raise ValueError(
-                f"return_stats: expected False; lattice_{name}_with_stats returns the statistics"
-            )
-        return operator(*args, **keywords)
-
     def with_stats(*args: Any, **keywords: Any) -> tuple[Tensor, ...]:
         loss, stats = operator(*args, **keywords, return_stats=True)
         return (loss, *stats)
 
     fields = ", ".join(f"Tensor {field}" for field in ("loss", *LossStats._fields))
-    publish(f"lattice_{name}{arguments}, bool return_stats=False) -> Tensor", alone)
+    publish(f"lattice_{name}{arguments}) -> Tensor", operator)
     publish(f"lattice_{name}_with_stats{arguments}) -> ({fields})", with_stats)
 
 
 _publish_loss("mmi_loss", mmi_loss, "Tensor")
-_publish_loss("mmi_loss", mmi_loss, "Tensor[]", overload=".numerators")
+_publish_loss("mmi_loss", mmi_loss, "Tensor[]", "Tensor? numerator_edge_scores=None, ", ".numerators")
 _publish_loss("smbr_loss", smbr_loss, "Tensor", "bool one_silence_class=False, ")
 _publish_loss("mpfe_loss", mpfe_loss, "Tensor", "bool one_silence_class=False, ")

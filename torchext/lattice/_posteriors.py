@@ -1,88 +1,69 @@
 """Posteriors of edges and of pdfs, and expected accuracies."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchext._ops.autograd import apply, call_backward, unsupported_gradient
-from torchext._ops.library import native, publish
-from torchext._ops.scoring import call_naming_items, prior_gradient, require_scores, result_dtype
+from torchext._ops import naming_items, native, publish, unsupported_gradient
 from torchext.lattice._arguments import (
+    OPTIONAL_SCORES,
     SCORING_SCHEMA,
     Lattices,
-    Scales,
-    ScoringInputs,
-    Sizes,
-    scoring_inputs,
-    tensors_of,
+    Scoring,
+    explained,
+    make_scoring,
+    required_scores,
+    result_dtype,
 )
-from torchext.lattice._edge_sums import Scatter, rows_like
+from torchext.lattice._edge_sums import scatter
 from torchext.lattice._reference import PDF, REFERENCE_SCHEMA, Reference, make_reference, taking_phones
 from torchext.structures import Alignment
+from torchext.structures._tables import named, size
 
 
 @native
-def _lattice_edge_values(scores: Tensor | None, lattices: list[Tensor], *others: Any) -> Tensor:
-    return lattices[0].new_empty(Sizes(lattices).edges, dtype=torch.float64)
+def _lattice_edge_values(lattices: list[Tensor]) -> Tensor:
+    batch = named(lattices)
+    return batch.ends.new_empty(size(batch.edges), dtype=torch.float64)
 
 
-class _EdgeValues(torch.autograd.Function):
+@_lattice_edge_values.gradient("scores", "edge_scores")
+def _values_gradient(
+    grad: Tensor,
+    scores: Tensor | None,
+    lattices: list[Tensor],
+    log_prior: Tensor | None,
+    edge_scores: Tensor | None,
+    acoustic_scale: float,
+    graph_scale: float,
+    word_penalty: float,
+    costs: Tensor | None,
+    target_pdfs: Tensor | None,
+    want_scores: bool,
+    want_edge_scores: bool,
+) -> tuple[Tensor | None, ...]:
+    wanted = scores if want_scores else None, edge_scores if want_edge_scores else None
+    if costs is not None or target_pdfs is not None:
+        what = "the gradient of edge_accuracies" if costs is None else "a second derivative of this operator"
+        return tuple(None if of is None else unsupported_gradient(grad, of, what) for of in wanted)
+    # The sum of grad * posteriors is the expected cost of a path whose edges cost `grad`.
+    scoring = Scoring(scores, lattices, log_prior, edge_scores, acoustic_scale, graph_scale, word_penalty)
+    by_edge = _lattice_edge_values(*scoring, grad.contiguous(), *Reference())
+    scores, edge_scores = wanted
+    return (
+        None if scores is None else scatter(by_edge * acoustic_scale, lattices, scores.shape, scores.dtype),
+        None if edge_scores is None else by_edge.to(edge_scores.dtype),
+    )
+
+
+def _edge_values(lattices: Lattices, scoring: Scoring, reference: Reference) -> Tensor:
     """float64 `[E]`: posteriors, or with a reference, expected correct frames."""
-
-    @staticmethod
-    def forward(
-        scores: Tensor | None,
-        edge_scores: Tensor | None,
-        log_prior: Tensor | None,
-        lattices: list[Tensor],
-        scales: Scales,
-        reference: Reference,
-    ) -> Any:
-        return _lattice_edge_values(scores, lattices, log_prior, edge_scores, *scales, None, *reference)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[:3])
-        ctx.lattices = inputs[3]
-        ctx.scales = tuple(inputs[4])
-        ctx.accuracies = inputs[5].pdfs is not None
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        scores, edge_scores, log_prior = ctx.saved_tensors
-        want_scores, want_edges, want_prior = ctx.needs_input_grad[:3]
-        grad_prior = prior_gradient(grad, log_prior) if want_prior else None
-        if ctx.accuracies:
-            what = "the gradient of edge_accuracies"
-            grad_scores = unsupported_gradient(grad, scores, what) if want_scores else None
-            grad_edges = unsupported_gradient(grad, edge_scores, what) if want_edges else None
-            return grad_scores, grad_edges, grad_prior, None, None, None
-
-        # The sum of grad * posteriors is the expected cost of a path whose edges cost `grad`.
-        inputs = (scores, ctx.lattices, log_prior, edge_scores, *ctx.scales, grad.contiguous())
-        by_edge = call_backward(_lattice_edge_values, *inputs, *Reference())
-        grad_scores = None
-        if want_scores:
-            grad_scores = Scatter.apply(
-                by_edge * ctx.scales[0], ctx.lattices, rows_like(scores, scores.dtype)
-            )
-        return (
-            grad_scores,
-            by_edge.to(edge_scores.dtype) if want_edges else None,
-            grad_prior,
-            None,
-            None,
-            None,
-        )
-
-
-def _edge_values(lattices: Lattices, inputs: ScoringInputs, reference: Reference) -> Tensor:
-    values: Tensor = call_naming_items((lattices,), apply, _EdgeValues, *inputs, reference)
+    values: Tensor = naming_items((lattices,), _lattice_edge_values, *scoring, None, *reference)
     return values
 
 
+@explained(scores=OPTIONAL_SCORES)
 def edge_posteriors(
     scores: Tensor | None,
     lattices: Lattices,
@@ -94,12 +75,13 @@ def edge_posteriors(
     edge_scores: Tensor | None = None,
 ) -> Tensor:
     """`[E]`: the probability that the path uses each edge, with paths scored as in `log_partition`."""
-    inputs = scoring_inputs(
+    scoring = make_scoring(
         scores, lattices, acoustic_scale, graph_scale, word_penalty, log_prior, edge_scores
     )
-    return _edge_values(lattices, inputs, Reference()).to(result_dtype(scores))
+    return _edge_values(lattices, scoring, Reference()).to(result_dtype(scores))
 
 
+@explained()
 def posteriors(
     scores: Tensor,
     lattices: Lattices,
@@ -111,15 +93,15 @@ def posteriors(
     edge_scores: Tensor | None = None,
 ) -> Tensor:
     """`[B, T, V]`: the probability that the path uses each pdf at each frame; 0 where there is no path."""
-    require_scores(scores)
-    inputs = scoring_inputs(
+    required_scores(scores)
+    scoring = make_scoring(
         scores, lattices, acoustic_scale, graph_scale, word_penalty, log_prior, edge_scores
     )
-    by_edge = _edge_values(lattices, inputs, Reference())
-    rows: Tensor = Scatter.apply(by_edge, tensors_of(lattices), rows_like(scores, result_dtype(scores)))
-    return rows
+    by_edge = _edge_values(lattices, scoring, Reference())
+    return scatter(by_edge, scoring.lattices, scores.shape, result_dtype(scores))
 
 
+@explained(edge_scores="`[E]`, added to the edges, unscaled.")
 def edge_accuracies(
     scores: Tensor,
     lattices: Lattices,
@@ -141,13 +123,13 @@ def edge_accuracies(
 
     It is 0 for an edge that no path of finite score uses, and has no gradient.
     """
-    inputs = scoring_inputs(
+    scoring = make_scoring(
         scores, lattices, acoustic_scale, graph_scale, word_penalty, log_prior, edge_scores
     )
     reference = make_reference(
-        targets, PDF, one_silence_class, silence_phones, pdf_classes, boost, boost_unit, max_silence
+        lattices, targets, PDF, one_silence_class, silence_phones, pdf_classes, boost, boost_unit, max_silence
     )
-    return _edge_values(lattices, inputs, reference).to(result_dtype(scores))
+    return _edge_values(lattices, scoring, reference).to(result_dtype(scores))
 
 
 publish(

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._ops.reduction import choice
-from torchext._ops.scoring import constant
-from torchext.structures import Alignment
+from torchext._ops.arguments import choice, number
+from torchext.structures import Alignment, LatticeBatch
 
 UNITS = ("pdf", "phone")
 NOTHING, PDF, PHONE = range(3)
@@ -24,6 +23,8 @@ class Reference(NamedTuple):
 
     pdfs: Tensor | None = None
     phones: Tensor | None = None
+    #: Whether only padding may follow a lattice's last frame.
+    whole: bool = False
     pdf_classes: Tensor | None = None
     silence_phones: tuple[int, ...] = ()
     accuracy_unit: int = NOTHING
@@ -33,7 +34,32 @@ class Reference(NamedTuple):
     max_silence: float = 0.0
 
 
+class _Padded(NamedTuple):
+    """The targets of a published operator: bare tensors, whose extra frames are padding."""
+
+    pdfs: Tensor
+    phones: Tensor
+
+
+#: What stands for an alignment.
+FRAME_TARGETS = (Alignment, Tensor, _Padded)
+
+
+def _check_lengths(lattices: object, targets: Alignment) -> None:
+    """The kernels find a long alignment too, but on the GPU they cannot raise."""
+    if not isinstance(lattices, LatticeBatch) or len(lattices) != len(targets._lengths):
+        return
+    for index, (frames, length) in enumerate(zip(lattices._labels.frames, targets._lengths, strict=False)):
+        # The pdfs may have been cut since, so they are looked at before anyone is blamed.
+        if 0 < frames < length and (targets.pdfs[index : index + 1, frames : frames + 1] >= 0).any():
+            raise ValueError(
+                f"targets: expected an alignment of {frames} frames, like the lattice, got a longer one in "
+                f"{lattices._labels.name(index)}"
+            )
+
+
 def make_reference(
+    lattices: object,
     targets: Alignment | Tensor,
     accuracy_unit: int,
     one_silence_class: bool,
@@ -43,7 +69,10 @@ def make_reference(
     boost_unit: str,
     max_silence: float,
 ) -> Reference:
-    if isinstance(targets, Alignment):
+    whole = isinstance(targets, Alignment)
+    if isinstance(targets, Alignment) and not torch.compiler.is_compiling() and not targets.pdfs.is_cpu:
+        _check_lengths(lattices, targets)
+    if isinstance(targets, (Alignment, _Padded)):
         pdfs, phones = targets.pdfs, targets.phones
     elif isinstance(targets, Tensor):
         pdfs, phones = targets, None
@@ -54,13 +83,14 @@ def make_reference(
     return Reference(
         pdfs,
         phones,
+        whole,
         pdf_classes,
         phone_ids(silence_phones),
         accuracy_unit,
         one_silence_class,
         PDF + choice(boost_unit, UNITS, "boost_unit"),
-        constant(boost, "boost"),
-        constant(max_silence, "max_silence"),
+        number(boost, "boost"),
+        number(max_silence, "max_silence"),
     )
 
 
@@ -77,7 +107,7 @@ def taking_phones(function: Callable[..., Any]) -> Callable[..., Any]:
         scores: Tensor, lattices: Any, targets: Any, *, target_phones: Any = None, **keywords: Any
     ) -> Any:
         if target_phones is not None and isinstance(targets, Tensor):
-            targets = Alignment(targets, target_phones)
+            targets = _Padded(targets, target_phones)
         return function(scores, lattices, targets, **keywords)
 
     return operator

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from torchext import lattice
-from torchext._ops.reduction import REDUCTIONS, choice
-from torchext._ops.scoring import constant
+from torchext._ops.arguments import REDUCTIONS, choice, constant, number
 from torchext.lattice._reference import UNITS, phone_ids
 from torchext.structures import Alignment, LatticeBatch
 
@@ -29,8 +28,8 @@ class _LatticeLoss(torch.nn.Module):
         super().__init__()
         parameters = inspect.signature(self._function).parameters.values()
         defaults = {entry.name: entry.default for entry in parameters if entry.kind is entry.KEYWORD_ONLY}
-        for name in ("log_prior", "pdf_classes", "edge_scores"):
-            del defaults[name]
+        for name in ("log_prior", "pdf_classes", "edge_scores", "numerator_edge_scores"):
+            defaults.pop(name, None)
         if unknown := options.keys() - defaults.keys():
             raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {min(unknown)!r}")
         options = defaults | options
@@ -39,9 +38,11 @@ class _LatticeLoss(torch.nn.Module):
         choice(options["boost_unit"], UNITS, "boost_unit")
         self._defaults = defaults
         for name, value in options.items():
-            setattr(self, name, float(constant(value, name)) if isinstance(defaults[name], float) else value)
-        self.register_buffer("log_prior", None if log_prior is None else torch.as_tensor(log_prior).detach())
-        self.register_buffer("pdf_classes", None if pdf_classes is None else torch.as_tensor(pdf_classes))
+            setattr(self, name, float(number(value, name)) if isinstance(defaults[name], float) else value)
+        for name, value in (("log_prior", log_prior), ("pdf_classes", pdf_classes)):
+            if value is not None:
+                value = constant(value, name) if isinstance(value, Tensor) else torch.as_tensor(value)
+            self.register_buffer(name, value)
 
     def forward(
         self,
@@ -49,9 +50,13 @@ class _LatticeLoss(torch.nn.Module):
         lattices: LatticeBatch,
         targets: Alignment | Tensor | LatticeBatch,
         edge_scores: Tensor | None = None,
+        numerator_edge_scores: Tensor | None = None,
     ) -> Any:
+        """The loss. The arguments are the function's; the last is for `MMILoss` with numerator lattices."""
         options = {name: getattr(self, name) for name in self._defaults}
         tensors = {"log_prior": self.log_prior, "pdf_classes": self.pdf_classes, "edge_scores": edge_scores}
+        if numerator_edge_scores is not None:
+            tensors["numerator_edge_scores"] = numerator_edge_scores
         return type(self)._function(scores, lattices, targets, **tensors, **options)
 
     def extra_repr(self) -> str:

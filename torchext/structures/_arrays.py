@@ -8,16 +8,26 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from torchext._ops.arguments import constant
+
 Integers = Sequence[int] | npt.NDArray[Any] | Tensor
 Reals = Sequence[float] | npt.NDArray[Any] | Tensor
 
 LARGEST_ID = 2**31 - 2
 
 
+def _numbers(values: Tensor, name: str) -> npt.NDArray[Any]:
+    values = constant(values, name).cpu()
+    return (values.double() if values.is_floating_point() else values).numpy()
+
+
 def _vector(values: Any, name: str, count: int | None) -> npt.NDArray[Any]:
     if isinstance(values, Tensor):
-        values = values.detach().cpu()
-        values = (values.double() if values.is_floating_point() else values).numpy()
+        values = _numbers(values, name)
+    elif isinstance(values, list | tuple) and Tensor in {
+        base for kind in set(map(type, values)) for base in kind.__mro__
+    }:
+        values = [_numbers(value, name) if isinstance(value, Tensor) else value for value in values]
     try:
         array = np.asarray(values)
     except ValueError as error:
@@ -63,3 +73,13 @@ def log_scores(values: Any, name: str, count: int) -> Tensor:
     if array.dtype.kind not in "iuf":
         raise ValueError(f"{name}: expected numbers, got {array.dtype}")
     return torch.from_numpy(array.astype(np.float64))
+
+
+def edge_scores(values: Any, name: str, count: int) -> Tensor:
+    """`log_scores` that a lattice keeps, among which only -inf may be other than finite."""
+    scores = log_scores(values, name, count)
+    if len(wrong := np.flatnonzero(~(scores.numpy() < np.inf))):
+        raise ValueError(
+            f"{name}: expected finite scores or -inf, got {scores[wrong[0]]} for edge {wrong[0]}"
+        )
+    return scores

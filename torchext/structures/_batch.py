@@ -6,14 +6,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torchext._ops.library import checked
-from torchext.structures._state import check_version
-
 Self = TypeVar("Self", bound="Batch")
 
 #: A batch carries a size n as a tensor [n + SIZE_BIAS, 0], because torch.compile specialises on 0 and 1.
 SIZE_BIAS = 2
-_collate = checked("_lattice_collate")
 
 
 class Labels:
@@ -22,10 +18,18 @@ class Labels:
     That holds for a plain class only: torch.compile takes tuples and frozen dataclasses apart.
     """
 
-    def __init__(self, keys: Iterable[str] | None, frames: Sequence[int], pdf_counts: Sequence[int]) -> None:
+    def __init__(
+        self,
+        keys: Iterable[str] | None,
+        frames: Sequence[int],
+        pdf_counts: Sequence[int],
+        notes: Sequence[dict[str, Any]] = (),
+    ) -> None:
         self.keys = None if keys is None else tuple(map(str, keys))
         self.frames = tuple(frames)
         self.pdf_counts = tuple(pdf_counts)
+        #: What the tensors do not hold of each item, if anything.
+        self.notes = tuple(notes)
         if self.keys is not None and len(self.keys) != len(frames):
             raise ValueError(f"keys: expected {len(frames)}, one for each item, got {len(self.keys)}")
 
@@ -37,16 +41,11 @@ class Labels:
 UNLABELLED = Labels(None, (), ())
 
 
-def concatenate(tables: list[Tensor], *, words: bool) -> list[Tensor]:
-    """A batch's tensors, from each item's prepared tables."""
-    tensors: list[Tensor] = _collate(torch.empty(0, device="cpu"), tables, words)
-    return tensors
-
-
 def _mark_varying(tensor: Tensor) -> Tensor:
     """Asks torch.compile to treat the tensor's size as symbolic from the first batch on.
 
-    This is all that torch._dynamo.maybe_mark_dynamic does, and importing that takes a second.
+    Otherwise it compiles again for each size that it first sees change. torch._dynamo.maybe_mark_dynamic
+    sets this attribute too, but importing it takes a second, in every loader's worker.
     """
     size_only = tensor.dim() == 2 and tensor.shape[1] == 0
     tensor._dynamo_weak_dynamic_indices = {0 if size_only else tensor.dim() - 1}  # type: ignore[attr-defined]
@@ -55,9 +54,6 @@ def _mark_varying(tensor: Tensor) -> Tensor:
 
 class Batch:
     """Tensors whose first has a column for each item."""
-
-    # Changes whenever the family's layout.h does.
-    _layout_version = 1
 
     def __init__(self, tensors: Sequence[Tensor], labels: Labels) -> None:
         self._tensors = list(tensors if torch.compiler.is_compiling() else map(_mark_varying, tensors))
@@ -91,35 +87,7 @@ class Batch:
     def __getstate__(self) -> dict[str, Any]:
         # detach() leaves the marks for torch.compile behind.
         tensors = [tensor.detach() for tensor in self._tensors]
-        return {"version": self._layout_version, "tensors": tensors, "labels": vars(self._labels)}
+        return {"tensors": tensors, "labels": vars(self._labels)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_version(
-            state, f"{type(self).__name__} (batches are for transport; store the items)", self._layout_version
-        )
         Batch.__init__(self, state["tensors"], Labels(**state["labels"]))
-
-
-class TableBatch(Batch):
-    """Lattices as the tables of csrc/lattice/batch/layout.h."""
-
-    @property
-    def lengths(self) -> Tensor:
-        """`[B]`: each lattice's frames."""
-        return self._offsets(0).diff()
-
-    @property
-    def edge_offsets(self) -> Tensor:
-        """`[B + 1]`: item b's edges are `edge_offsets[b]:edge_offsets[b + 1]` of an `[E]` tensor."""
-        return self._offsets(1)
-
-    @property
-    def num_edges(self) -> int:
-        """E, the edges of all items."""
-        return self._tensors[1].shape[1]
-
-    def _offsets(self, column: int) -> Tensor:
-        return torch.nn.functional.pad(self._tensors[0][column].long(), (1, 0))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(items={len(self)}, edges={self.num_edges}, device={self.device})"

@@ -7,8 +7,6 @@ from torch import Tensor
 
 class _Arrays(Protocol):
     @property
-    def num_states(self) -> int: ...
-    @property
     def sources(self) -> Tensor: ...
     @property
     def targets(self) -> Tensor: ...
@@ -24,14 +22,16 @@ class EdgeAttributes:
     """Copies of what a lattice's arrays say of its states and edges. No scale has been applied to scores."""
 
     _arrays: _Arrays
+    _num_states: int
+    _num_edges: int
 
     @property
     def num_states(self) -> int:
-        return self._arrays.num_states
+        return self._num_states
 
     @property
     def num_edges(self) -> int:
-        return len(self._arrays.sources)
+        return self._num_edges
 
     @property
     def sources(self) -> Tensor:

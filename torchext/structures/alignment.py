@@ -16,7 +16,7 @@ _FORMAT_VERSION = 1
 
 
 def _labels(values: Integers, name: str) -> Tensor:
-    labels = torch.as_tensor(values)
+    labels = values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
     if labels.dim() not in (1, 2):
         raise ValueError(f"{name}: expected shape [T] or [B, T], got {list(labels.shape)}")
     if (labels.is_floating_point() or labels.is_complex() or labels.dtype == torch.bool) and labels.numel():
@@ -25,7 +25,15 @@ def _labels(values: Integers, name: str) -> Tensor:
 
 
 class Alignment:
-    """A pdf, and perhaps a phone, for each frame: int64 tensors `[T]`, or `[B, T]` padded with -100."""
+    """A pdf, and perhaps a phone, for each frame: int64 tensors `[T]`, or `[B, T]` padded with -100.
+
+    Args:
+        pdfs: integers `[T]` or `[B, T]`. A tensor stays on its device.
+        phones: None, or integers of the same shape.
+    """
+
+    #: Each row's frames as they were on the host, for checks that must not wait for the GPU.
+    _lengths: tuple[int, ...] = ()
 
     def __init__(self, pdfs: Integers, phones: Integers | None = None) -> None:
         self.pdfs = _labels(pdfs, "pdfs")
@@ -44,7 +52,11 @@ class Alignment:
                 raise ValueError(f"items[{index}]: expected shape [T], got {list(item.pdfs.shape)}")
         listed = (item.phones if len(item) else item.pdfs for item in items)
         phones = [row for row in listed if row is not None]
-        return cls(_pad([item.pdfs for item in items]), _pad(phones) if len(phones) == len(items) else None)
+        stacked = cls(
+            _pad([item.pdfs for item in items]), _pad(phones) if len(phones) == len(items) else None
+        )
+        stacked._lengths = tuple(map(len, items))
+        return stacked
 
     def __len__(self) -> int:
         """The frames of a single alignment; the items of a stacked one."""
@@ -53,7 +65,11 @@ class Alignment:
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Alignment":
         device = torch.device(device)
         phones = None if self.phones is None else self.phones.to(device, non_blocking=non_blocking)
-        return Alignment(self.pdfs.to(device, non_blocking=non_blocking), phones)
+        moved = Alignment(self.pdfs.to(device, non_blocking=non_blocking), phones)
+        if not torch.compiler.is_compiling():
+            leaves = self.pdfs.is_cpu and device.type != "cpu" and self.pdfs.dim() == 2
+            moved._lengths = tuple((self.pdfs >= 0).sum(1).tolist()) if leaves else self._lengths
+        return moved
 
     def pin_memory(self) -> "Alignment":
         return Alignment(self.pdfs.pin_memory(), None if self.phones is None else self.phones.pin_memory())
@@ -71,7 +87,7 @@ class Alignment:
 
 def _pad(rows: list[Tensor]) -> Tensor:
     if not rows:
-        return torch.empty(0, 0, dtype=torch.int64)
+        return torch.empty(0, 0, dtype=torch.int64, device="cpu")
     return pad_sequence(rows, batch_first=True, padding_value=PADDING)
 
 

@@ -1,20 +1,25 @@
 """One lattice, on the host."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchext._ops.library import checked
-from torchext.structures._arrays import Integers, Reals, id_lists, ids, log_scores
+from torchext._ops import host_operator
+from torchext.structures._arrays import Integers, Reals, edge_scores, id_lists, ids
 from torchext.structures._edges import EdgeAttributes
 from torchext.structures._picture import Drawable
+from torchext.structures._record import Record
 from torchext.structures._state import check_version
 
-_FORMAT_VERSION = 1
-MOST_EDGES = 1 << 26  # kMostEdges of csrc/lattice/batch/tables.h
-_prepare = checked("_lattice_prepare")
+_FORMAT_VERSION = 2
+MOST_EDGES = 1 << 26  # kMostEdges of csrc/structures/lattice/draft.h
+_check = host_operator("_lattice_check")
+_prepare = host_operator("_lattice_prepare")
+_unpack_frames = host_operator("_lattice_unpack_frames")
 
 
 class LatticeArrays(NamedTuple):
@@ -38,6 +43,15 @@ class LatticeArrays(NamedTuple):
     labels: Tensor | None = None
     #: How many of the last edges stand for a file's final weights.
     num_finals: int = 0
+    #: Whether it was made from a graph of transition-ids, so that writing it takes the transition model.
+    needs_model: bool = False
+
+
+def unpack(
+    record: Record, slot_cells: Tensor | None = None, piece_scores: Tensor | None = None
+) -> LatticeArrays:
+    """A record's arrays. That of a word lattice needs its share of what `align_edges` found."""
+    return LatticeArrays(*record.graph(piece_scores), *_unpack_frames(record.data, slot_cells))
 
 
 class Lattice(EdgeAttributes, Drawable):
@@ -48,10 +62,33 @@ class Lattice(EdgeAttributes, Drawable):
     """
 
     def __init__(self, arrays: LatticeArrays) -> None:
-        self._arrays: LatticeArrays = arrays
-        # The tables that kernels read; a batch is these, concatenated.
-        self._tables: Tensor
-        self._tables, self._num_frames, self._num_pdfs = _prepare(*arrays[:9])
+        self._arrays = arrays
+        self._num_states, self._num_edges = arrays.num_states, len(arrays.sources)
+        graph = arrays.num_states, arrays.sources, arrays.targets, arrays.words, arrays.frame_ends
+        self._places, self._num_frames, self._most_words = _check(
+            *graph, arrays.pdfs, arrays.phones, arrays.labels
+        )
+
+    # A lattice starts with one of the next two, and derives the other when it is first needed.
+    @cached_property
+    def _arrays(self) -> LatticeArrays:  # type: ignore[override]
+        return unpack(self._prepared)
+
+    @cached_property
+    def _prepared(self) -> Record:
+        return Record.of(_prepare(*self._arrays, self._places, self._most_words))
+
+    def _record(self) -> Tensor:
+        """The whole lattice and its plan, as bytes of `_record.LAYOUT_VERSION`."""
+        return self._prepared.data
+
+    @classmethod
+    def _from_record(cls, data: Tensor) -> "Lattice":
+        """The lattice whose `_record()` this is. It shares the bytes, which must be aligned to 16."""
+        item = cls.__new__(cls)
+        item._prepared = record = Record.of(data)
+        item._num_states, item._num_edges, item._num_frames = record.states, record.edges, record.frames
+        return item
 
     @classmethod
     def from_edges(
@@ -65,7 +102,16 @@ class Lattice(EdgeAttributes, Drawable):
         words: Integers | None = None,
         phones: Sequence[Integers] | Tensor | None = None,
     ) -> "Lattice":
-        """Builds a lattice from its edges. `pdfs` and `phones` hold a list for each edge, perhaps empty."""
+        """Builds a lattice from its edges.
+
+        Args:
+            sources, targets: `[E]` states, in any order. State 0 starts, and the highest ends.
+            pdfs: for each edge, a list with a pdf for each of its frames, perhaps empty.
+            graph_scores, acoustic_scores: `[E]` natural logs, by default 0. They are copied, and get no
+                gradient: pass what is learned as the functions' `edge_scores`.
+            words: `[E]` ids, with 0 for none.
+            phones: lists like `pdfs`.
+        """
         source_ids = ids(sources, "sources")
         count = len(source_ids)
         target_ids = ids(targets, "targets", count)
@@ -84,8 +130,8 @@ class Lattice(EdgeAttributes, Drawable):
                 sources=source_ids,
                 targets=target_ids,
                 words=ids([0] * count if words is None else words, "words", count),
-                graph_scores=log_scores(graph_scores, "graph_scores", count),
-                acoustic_scores=log_scores(acoustic_scores, "acoustic_scores", count),
+                graph_scores=edge_scores(graph_scores, "graph_scores", count),
+                acoustic_scores=edge_scores(acoustic_scores, "acoustic_scores", count),
                 frame_ends=frame_ends,
                 pdfs=pdf_ids,
                 phones=phone_ids,
@@ -103,8 +149,13 @@ class Lattice(EdgeAttributes, Drawable):
     ) -> "Lattice":
         """Builds a lattice from an n-best list whose paths all have one length.
 
-        Edge i is path i, with its first word. `words[i]` is one word or a list; the further words of a list
-        follow on frameless edges, after the paths' own. Zeros in a list are padding.
+        Edge i is path i, with its first word. Further words follow on frameless edges, after the paths' own.
+
+        Args:
+            pdfs: for each of N paths, a pdf for each frame.
+            graph_scores: `[N]` natural logs, by default 0. They are copied, and get no gradient.
+            words: for each path, one word or a list, in which zeros are padding.
+            phones: lists like `pdfs`.
         """
         count = len(pdfs)
         for index, path in enumerate(pdfs):
@@ -116,7 +167,10 @@ class Lattice(EdgeAttributes, Drawable):
         if words is not None:
             if len(words) != count:
                 raise ValueError(f"words: expected {count} entries, one for each path, got {len(words)}")
-            listed = (ids(torch.as_tensor(entry).reshape(-1), "words").tolist() for entry in words)
+            listed = (
+                ids(entry.reshape(-1) if isinstance(entry, Tensor) else np.ravel(entry), "words").tolist()
+                for entry in words
+            )
             sentences = [[word for word in sentence if word] for sentence in listed]
 
         further = sum(len(sentence[1:]) for sentence in sentences)
@@ -137,7 +191,7 @@ class Lattice(EdgeAttributes, Drawable):
             sources,
             targets,
             [*pdfs, *frameless],
-            torch.nn.functional.pad(log_scores(graph_scores, "graph_scores", count), (0, further)),
+            torch.nn.functional.pad(edge_scores(graph_scores, "graph_scores", count), (0, further)),
             words=edge_words,
             phones=None if phones is None else [*phones, *frameless],
         )
@@ -165,6 +219,8 @@ class Lattice(EdgeAttributes, Drawable):
         return {"version": _FORMAT_VERSION, **self._arrays._asdict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("version") == 1:
+            state = state | {"version": 2, "needs_model": False}
         check_version(state, "Lattice", _FORMAT_VERSION)
         # torch.load(map_location=...) moves every tensor, but a single lattice lives on the host.
         fields: list[Any] = [state[name] for name in LatticeArrays._fields]

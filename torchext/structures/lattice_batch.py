@@ -4,32 +4,44 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from torchext.structures._batch import Labels, TableBatch, concatenate
-from torchext.structures.lattice import Lattice
+from torchext.structures._record import Record
+from torchext.structures._tables import Ends, TableBatch, collate, named
+from torchext.structures.lattice import Lattice, unpack
 
 
-class LatticeBatch(TableBatch):
-    """A batch of lattices on one device. Make one with `from_lattices`, and move it with `to`."""
+class LatticeBatch(TableBatch[Lattice]):
+    """A batch of lattices on one device. Make one with `from_lattices`, and move it with `to`.
+
+    `lattices[i]` is a whole `Lattice` on the host, and iterating gives each.
+    """
 
     @classmethod
     def from_lattices(cls, items: Iterable[Lattice], keys: Iterable[str] | None = None) -> "LatticeBatch":
-        """Concatenates lattices, on the CPU. Error messages name an item by its key."""
-        items = list(items)
+        """Puts lattices into a batch, on the CPU.
+
+        Args:
+            items: the lattices. Each is prepared for the kernels the first time that it joins a batch.
+            keys: a name for each, by which error messages call it.
+        """
+        records = []
         for index, item in enumerate(items):
             if not isinstance(item, Lattice):
                 raise TypeError(f"items[{index}]: expected a Lattice, got {type(item).__name__}")
-        labels = Labels(keys, [item._num_frames for item in items], [item._num_pdfs for item in items])
-        return cls(concatenate([item._tables for item in items], words=False), labels)
+            records.append(item._prepared)
+        return cls(*collate(records, keys))
 
     @staticmethod
     def _layout(items: int, unknown: Callable[[], int]) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        """Shapes and dtypes for a fake kernel. `unknown` makes a size that depends on the data."""
-        edges = unknown()
-        tables = [(5, items), (6, edges), *((columns, unknown()) for columns in (1, 2, 2, 2, 1, 1, 4, 1))]
-        scores: list[tuple[int, ...]] = [(2, edges), (0,)]
-        sizes = [(unknown(), 0) for _ in range(4)]
-        groups = ((tables, torch.int32), (scores, torch.float64), (sizes, torch.int32))
-        return [(shape, dtype) for shapes, dtype in groups for shape in shapes]
+        tables = [(shape, torch.int32) for shape in ((len(Ends._fields), items), (unknown(),), (0,), (0,))]
+        return [*tables, ((0,), torch.float64), *(((unknown(), 0), torch.int32) for _ in range(9))]
+
+    def _item(self, index: int, record: Record, rows: Ends) -> Lattice:
+        tensors = named(self._tensors)
+        if not len(tensors.slot_cells):
+            return Lattice._from_record(record.data)
+        return Lattice(
+            unpack(record, tensors.slot_cells[rows.slots].cpu(), tensors.piece_scores[rows.pieces].cpu())
+        )
 
 
 LatticeBatch.__module__ = "torchext"

@@ -1,43 +1,70 @@
 """Word lattices and their HMMs, ready to be aligned."""
 
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from torchext._ops.library import checked
-from torchext.structures._batch import Labels, TableBatch, concatenate
+from torchext._ops import host_operator
+from torchext.structures._batch import Labels
+from torchext.structures._record import Record
+from torchext.structures._tables import Ends, TableBatch, collate
 from torchext.structures.hmm_set import HmmSet
-from torchext.structures.word_lattice import WordLattice
+from torchext.structures.word_lattice import WordLattice, WordLatticeArrays, keep_symbols, restore_symbols
 
-_ALWAYS_WRONG = -2  # kAlwaysWrong of csrc/lattice/batch/layout.h
-_prepare = checked("_lattice_prepare_words")
+_prepare = host_operator("_lattice_prepare_words")
+_unpack_units = host_operator("_lattice_unpack_units")
 
 
-def _tables(item: WordLattice, hmms: HmmSet, silent: list[int]) -> tuple[Tensor, int, int]:
+class _Prepared(NamedTuple):
+    #: Whatever else the record depends on.
+    settings: tuple[object, ...]
+    record: Record
+    #: What a record does not hold of a word lattice.
+    notes: dict[str, Any]
+
+
+def _describe_names(item: WordLattice, hmms: HmmSet, silent: list[int]) -> torch.Tensor:
+    """`[3, names]`: each one's model, its phone, and whether it is silence."""
+    arrays = item._arrays
+    rows = []
+    for index, name in enumerate(arrays.model_names):
+        if name in hmms:
+            model = hmms._index(name)
+            rows.append((model, hmms.phone_id(name), model in silent))
+        elif len(uses := np.flatnonzero(arrays.unit_models.numpy() == index)):
+            edge = int(np.searchsorted(arrays.unit_ends.numpy(), uses[0], side="right"))
+            raise ValueError(f"{item._where(edge)}: the model {name!r} is not in the HMM set")
+        else:
+            rows.append((0, 0, False))
+    return torch.from_numpy(np.array(rows, dtype=np.int32).reshape(-1, 3).T.copy())
+
+
+def _prepared(item: WordLattice, hmms: HmmSet, silent: list[int]) -> _Prepared:
+    """A lattice keeps what was prepared for it last."""
+    settings = hmms, silent, dict(item.header)
+    known: _Prepared | None = item._prepared
+    if known is not None and known.settings == settings:
+        return known
     item._require_units()
     arrays = item._arrays
-    names, ends = arrays.unit_models.numpy(), arrays.unit_ends.numpy()
-    for index, name in enumerate(arrays.model_names):
-        if name not in hmms and len(uses := np.flatnonzero(names == index)):
-            edge = int(np.searchsorted(ends, uses[0], side="right"))
-            raise ValueError(f"{item._where(edge)}: the model {name!r} is not in the HMM set")
-    known = [
-        (hmms._index(name), hmms.phone_id(name)) if name in hmms else (0, 0) for name in arrays.model_names
-    ]
-    models, phones = np.array(known, dtype=np.int32).reshape(-1, 2).T.take(names, axis=1)
-    alone = ends[np.diff(ends, prepend=0) == 1] - 1
-    phones[alone[np.isin(models[alone], silent)]] = _ALWAYS_WRONG
-
-    units = (arrays.unit_ends, torch.from_numpy(models), torch.from_numpy(phones), arrays.unit_frames)
-    states = (hmms._arrays.state_ends, hmms._arrays.matrix_starts, hmms._arrays.senones)
-    prepared: tuple[Tensor, int, int] = _prepare(*arrays[:6], *units, *states)
-    return prepared
+    units = arrays.unit_ends, arrays.unit_models, arrays.unit_frames, _describe_names(item, hmms, silent)
+    models = hmms._arrays.state_ends, hmms._arrays.matrix_starts, hmms._arrays.senones
+    record = Record.of(_prepare(*item._scored_graph(), *units, *models))
+    fields: dict[str, Any] = {"model_names": arrays.model_names, "num_frames": arrays.num_frames}
+    if arrays.pronunciation_scores is not None:
+        fields |= {"graph_scores": arrays.graph_scores, "pronunciation_scores": arrays.pronunciation_scores}
+    notes = {"fields": fields, "header": dict(item.header), **keep_symbols(item)}
+    item._prepared = known = _Prepared(settings, record, notes)
+    return known
 
 
-class WordLatticeBatch(TableBatch):
-    """A batch of word lattices on one device. `torchext.lattice.align_edges` makes a `LatticeBatch` of it."""
+class WordLatticeBatch(TableBatch[WordLattice]):
+    """A batch of word lattices on one device. `torchext.lattice.align_edges` makes a `LatticeBatch` of it.
+
+    `words[i]` is a `WordLattice` on the host, and iterating gives each.
+    """
 
     @classmethod
     def from_lattices(
@@ -49,8 +76,11 @@ class WordLatticeBatch(TableBatch):
     ) -> "WordLatticeBatch":
         """Lists the lattices' distinct units and the cells that they could use, on the CPU.
 
-        Every frame is wrong on an edge that is exactly one of `silence_models`, of which the HMM set may
-        lack some. Error messages name an item by its key.
+        Args:
+            items: the lattices. Each keeps its lists for the next batch with the same HMMs.
+            hmms: the models that their units name.
+            silence_models: every frame is wrong on an edge that is exactly one of these, if the set has it.
+            keys: a name for each lattice, by which error messages call it.
         """
         if not isinstance(hmms, HmmSet):
             raise TypeError(f"hmms: expected an HmmSet, got {type(hmms).__name__}")
@@ -63,13 +93,19 @@ class WordLatticeBatch(TableBatch):
             if not isinstance(item, WordLattice):
                 raise TypeError(f"items[{index}]: expected a WordLattice, got {type(item).__name__}")
             try:
-                prepared.append(_tables(item, hmms, silent))
+                prepared.append(_prepared(item, hmms, silent))
             except ValueError as error:
                 raise ValueError(f"{labels.name(index)}: {error}") from None
-        tables, frames, pdf_counts = zip(*prepared, strict=True) if prepared else ((), (), ())
+        tensors, labels = collate([x.record for x in prepared], labels.keys, [x.notes for x in prepared])
         # A copy, because sending a batch between processes moves its tensors to shared memory.
-        tensors = [*concatenate(list(tables), words=True), hmms._arrays.transitions.clone()]
-        return cls(tensors, Labels(labels.keys, frames, pdf_counts))
+        return cls([*tensors, hmms._arrays.transitions.clone()], labels)
+
+    def _item(self, index: int, record: Record, rows: Ends) -> WordLattice:
+        notes = self._labels.notes[index]
+        graph: list[Any] = [*record.graph(), (), *_unpack_units(record.data), 0]
+        fields = {name: x.cpu() if isinstance(x, torch.Tensor) else x for name, x in notes["fields"].items()}
+        arrays = WordLatticeArrays(*graph)._replace(**fields)
+        return WordLattice(arrays, restore_symbols(notes), dict(notes["header"]))
 
 
 WordLatticeBatch.__module__ = "torchext"

@@ -1,7 +1,6 @@
 #include "core/path_results.h"
+#include "lattice/arguments.h"
 #include "lattice/best_path/best_path.h"
-#include "lattice/passes.h"
-#include "parallel/steps.h"
 
 namespace torchext::lattice {
 namespace {
@@ -14,25 +13,21 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> best_path_forward(
   const Batch batch = view_batch(call, lattices, "lattices");
   const Scoring scoring =
       view_scoring(call, batch, scores, log_prior, edge_scores, acoustic_scale, graph_scale, word_penalty);
-  const int64_t items = batch.items.count();
   const int64_t frames = scores ? scoring.scores.sizes[1] : batch.longest;
   const auto [score, pdfs, words, word_frames, word_lengths] =
-      PathResults(call, result_dtype(scoring), items, frames, batch.most_words);
-  const Saved saved(call, batch, 0);
+      PathResults(call, scoring.result_dtype(), batch.items, frames, batch.most_words);
+  const Saved saved(call, batch, {});
   call.fill_bytes(saved.tensor, 0);
-
-  const SweepParams swept = sweep_batch(call, batch, scoring, {}, SemiringKind::kTropical);
-  for_each(TracePaths{batch,
-                      swept.nodes,
-                      {strided(score)},
-                      longs(words),
-                      longs(word_frames),
-                      longs(word_lengths),
-                      saved.edges,
-                      saved.weights},
-           items, call.queue());
-  for_each(WritePathPdfs{spread_to_cells(call, batch, saved.edges, saved.cells), frames, longs(pdfs)},
-           items * frames, call.queue());
+  find_best_paths(call, batch, scoring,
+                  {{strided(score)},
+                   frames,
+                   longs(pdfs),
+                   longs(words),
+                   longs(word_frames),
+                   longs(word_lengths),
+                   saved.lattices.edges,
+                   saved.lattices.cells,
+                   saved.weights});
   return {score, pdfs, words, word_frames, word_lengths, saved.tensor};
 }
 

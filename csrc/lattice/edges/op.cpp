@@ -1,6 +1,5 @@
 // The operators that give or take a float64 value for each edge.
-#include "lattice/passes.h"
-#include "parallel/steps.h"
+#include "lattice/arguments.h"
 
 namespace torchext::lattice {
 namespace {
@@ -9,7 +8,7 @@ namespace {
 Tensor edge_values(const OptionalTensor& scores, const TensorList& lattices, const OptionalTensor& log_prior,
                    const OptionalTensor& edge_scores, double acoustic_scale, double graph_scale,
                    double word_penalty, const OptionalTensor& costs, const OptionalTensor& target_pdfs,
-                   const OptionalTensor& target_phones, const OptionalTensor& pdf_classes,
+                   const OptionalTensor& target_phones, bool whole_targets, const OptionalTensor& pdf_classes,
                    const std::vector<int64_t>& silence_phones, int64_t accuracy_unit, bool one_silence_class,
                    int64_t boost_unit, double boost, double max_silence) {
   Call call = begin_call(scores, lattices);
@@ -18,27 +17,22 @@ Tensor edge_values(const OptionalTensor& scores, const TensorList& lattices, con
       view_scoring(call, batch, scores, log_prior, edge_scores, acoustic_scale, graph_scale, word_penalty);
   const Reference reference =
       view_reference(call, batch, scoring,
-                     {target_pdfs, target_phones, pdf_classes, silence_phones, accuracy_unit,
+                     {target_pdfs, target_phones, whole_targets, pdf_classes, silence_phones, accuracy_unit,
                       one_silence_class, boost_unit, boost, max_silence});
   EdgeQuantity quantity = target_pdfs ? EdgeQuantity::kExpectedCost : EdgeQuantity::kPosterior;
   Array<const double> edge_costs;
   if (costs) {
-    Call::require_shape(*costs, "costs", {batch.edges.count()});
+    Call::require_shape(*costs, "costs", {batch.totals[kEdges]});
     edge_costs = call.array<const double>(*costs, "costs");
     quantity = EdgeQuantity::kCovariance;
   }
-  const Tensor values = call.empty({batch.edges.count()}, DType::kFloat64);
+  const Tensor values = call.empty({batch.totals[kEdges]}, DType::kFloat64);
   const auto semiring =
       quantity == EdgeQuantity::kPosterior ? SemiringKind::kLog : SemiringKind::kExpectation;
-  evaluate_edges(call, batch, sweep_batch(call, batch, scoring, reference, semiring, edge_costs), quantity,
+  evaluate_edges(call, sweep_batch(call, batch, scoring, reference, semiring, edge_costs), quantity,
                  call.array<double>(values, "values"));
   raise_fault(call, reference.targets);
   return values;
-}
-
-void mask_impossible(const Call& call, const Batch& batch, Array<const double> from, Array<double> to) {
-  sum_lists(MaskImpossible{{batch.edge_pieces, batch.piece_scores}, from, to}, batch.edges.count(),
-            call.queue());
 }
 
 // The sum of each edge's cells. Without the prior and the transitions it is the transpose of scatter.
@@ -47,13 +41,8 @@ Tensor gather(const Tensor& scores, const TensorList& lattices, const OptionalTe
   Call call = begin_call(scores, lattices);
   const Batch batch = view_batch(call, lattices, "lattices");
   const Scoring scoring = view_scoring(call, batch, scores, log_prior, {}, 1, 1, 0);
-  const Tensor result = call.empty({batch.edges.count()}, DType::kFloat64);
-  const auto sums = call.array<double>(result, "sums");
-  Batch summed = batch;
-  if (!transitions) summed.piece_scores = {};
-  sum_lists(SumEdges{{batch.edge_pieces, gather_pieces(call, summed, scoring, {})}, sums}, sums.size,
-            call.queue());
-  if (!transitions && batch.piece_scores.size > 0) mask_impossible(call, batch, sums, sums);
+  const Tensor result = call.empty({batch.totals[kEdges]}, DType::kFloat64);
+  gather_edges(call, batch, scoring, transitions, call.array<double>(result, "sums"));
   return result;
 }
 
@@ -61,9 +50,9 @@ Tensor gather(const Tensor& scores, const TensorList& lattices, const OptionalTe
 Tensor scatter(const Tensor& values, const TensorList& lattices, const Tensor& like) {
   Call call(values, "values");
   const Batch batch = view_batch(call, lattices, "lattices");
-  Call::require_shape(values, "values", {batch.edges.count()});
+  Call::require_shape(values, "values", {batch.totals[kEdges]});
   const Reals size = call.reals(like, "like", 3, "[T, V, 0]");
-  const int64_t sizes[3] = {batch.items.count(), size.sizes[0], size.sizes[1]};
+  const int64_t sizes[3] = {batch.items, size.sizes[0], size.sizes[1]};
   require_fit(batch, sizes, "num_pdfs");
   auto edges = call.array<const double>(values, "values");
   if (batch.piece_scores.size > 0) {
@@ -72,7 +61,9 @@ Tensor scatter(const Tensor& values, const TensorList& lattices, const Tensor& l
     edges = masked;
   }
   RowsParams rows;
-  rows.cells = spread_to_cells(call, batch, edges, call.scratch<double>(batch.cells.count()));
+  rows.cells = {batch.rows(kFrames), call.scratch<int32_t>(batch.totals[kFrames]),
+                call.scratch<int32_t>(batch.totals[kCells]), call.scratch<double>(batch.totals[kCells])};
+  spread_to_cells(call, batch, edges, rows.cells);
   const Tensor result = call.empty(sizes, size.dtype);
   rows.result = strided(result);
   write_rows(rows, call.queue());
@@ -85,7 +76,8 @@ Tensor scatter(const Tensor& values, const TensorList& lattices, const Tensor& l
 TORCHEXT_OPERATORS(
     {"_lattice_edge_values(Tensor? scores, Tensor[] lattices, Tensor? log_prior, Tensor? edge_scores, "
      "float acoustic_scale, float graph_scale, float word_penalty, Tensor? costs, Tensor? target_pdfs, "
-     "Tensor? target_phones, Tensor? pdf_classes, int[] silence_phones, int accuracy_unit, "
+     "Tensor? target_phones, bool whole_targets, Tensor? pdf_classes, int[] silence_phones, int "
+     "accuracy_unit, "
      "bool one_silence_class, int boost_unit, float boost, float max_silence) -> Tensor",
      TORCH_BOX(torchext::lattice::edge_values)},
     {"_lattice_gather(Tensor scores, Tensor[] lattices, Tensor? log_prior, bool transitions) -> Tensor",

@@ -4,8 +4,6 @@
 //  - The block is several teams of kRoundLanes threads, which take the rounds in turn. While the others
 //    compute, a team finds its next round's nodes and loads their arcs, none of which depends on the
 //    recursion.
-#include <cub/util_type.cuh>
-
 #include "core/cuda.cuh"
 #include "lattice/sweep/sweep.h"
 
@@ -27,15 +25,15 @@ struct Round {
 // A thread's place in a round. Its arcs are first_arc, first_arc + lanes, ... below arc_end.
 struct Seat {
   int32_t node = -1;
-  int32_t lanes = 1;       // that share the node
-  int32_t warp_lanes = 0;  // the most that any node in this warp has; 0 if the warp is idle
-  Range stored{};          // the node's arcs, not yet checked
+  int32_t lanes = 1;        // that share the node
+  int32_t warp_lanes = 0;   // the most that any node in this warp has; 0 if the warp is idle
+  uint64_t stored[2] = {};  // where the node's arcs begin and end, not yet decoded
   uint32_t first_arc = 0;
   uint32_t arc_end = 0;
   int32_t oldest = 0;  // the first node that is still in the window
 };
 
-__device__ __forceinline__ Seat take_seat(const SweepParams& p, const Round& round, int thread) {
+TORCHEXT_DEVICE Seat take_seat(const Sweep& sweep, const Round& round, int thread) {
   const RoundShape shape = RoundShape::unpack(round.shape);
   const int medium_begin = shape.wide * kWideLanes;
   const int narrow_begin = medium_begin + (shape.medium * kMediumLanes);
@@ -45,21 +43,27 @@ __device__ __forceinline__ Seat take_seat(const SweepParams& p, const Round& rou
   };
   // The round overwrites up to kRoundLanes of the window's oldest entries while it reads.
   constexpr int kKept = kWindow - kRoundLanes;
-  Seat seat{.warp_lanes = lanes_at(thread & -kWarpSize), .oldest = larger(round.first_node, kKept) - kKept};
+  const auto first_node = static_cast<int32_t>(static_cast<uint32_t>(round.first_node) + sweep.nodes.begin);
+  Seat seat{.warp_lanes = lanes_at(thread & -kWarpSize), .oldest = larger(first_node, kKept) - kKept};
   if (thread >= shape.lanes()) return seat;
   seat.lanes = lanes_at(thread);
   const int rank = (smaller(thread, medium_begin) / kWideLanes) +
                    ((clamped(thread, medium_begin, narrow_begin) - medium_begin) / kMediumLanes) +
                    larger(thread - narrow_begin, 0);
-  seat.node = static_cast<int32_t>(static_cast<uint32_t>(round.first_node) + rank);
-  seat.stored = {p.node_arcs.ends[seat.node - 1], p.node_arcs.ends[seat.node]};
+  const auto own = static_cast<int32_t>(static_cast<uint32_t>(round.first_node) + rank);
+  if (own < 1 || own >= sweep.nodes.size()) return seat;
+  seat.node = sweep.nodes.begin + own;
+  seat.stored[0] = sweep.arc_ends.fetch(own - 1);
+  seat.stored[1] = sweep.arc_ends.fetch(own);
   return seat;
 }
 
 // A stage of its own, so that nothing waits for the loads above.
-__device__ __forceinline__ void find_arcs(const SweepParams& p, Seat& seat, int thread) {
-  seat.arc_end = clamped(seat.stored.end, 0, p.arcs.arcs.size);
-  seat.first_arc = larger(seat.stored.begin, 0) + (thread & (seat.lanes - 1));
+TORCHEXT_DEVICE void find_arcs(const Sweep& sweep, Seat& seat, int thread) {
+  if (seat.node < 0) return;
+  const int32_t own = seat.node - sweep.nodes.begin;
+  seat.first_arc = sweep.arc_at(sweep.arc_ends.decode(seat.stored[0], own - 1)) + (thread & (seat.lanes - 1));
+  seat.arc_end = sweep.arc_at(sweep.arc_ends.decode(seat.stored[1], own));
 }
 
 // kArcsPerLane paths into a node, complete but for the weights that are still to come from the window.
@@ -69,7 +73,7 @@ struct Paths {
   Weight weights[kArcsPerLane];
   int32_t places[kArcsPerLane];  // in the window, whose last entry stays Weight{}
 
-  __device__ __forceinline__ void load(const SweepParams& p, const Seat& seat, uint32_t first) {
+  TORCHEXT_DEVICE void load(const SweepParams& p, const Seat& seat, uint32_t first) {
 #pragma unroll
     for (int k = 0; k < kArcsPerLane; ++k) {
       const uint32_t index = first + (k * seat.lanes);
@@ -78,7 +82,7 @@ struct Paths {
     }
   }
 
-  __device__ __forceinline__ void decode(const SweepParams& p, const Seat& seat) {
+  TORCHEXT_DEVICE void decode(const SweepParams& p, const Seat& seat) {
 #pragma unroll
     for (int k = 0; k < kArcsPerLane; ++k) {
       const int32_t node = arcs[k].node;
@@ -88,17 +92,17 @@ struct Paths {
     }
   }
 
-  __device__ __forceinline__ void complete(const Weight* window) {
+  TORCHEXT_DEVICE void complete(const Weight* window) {
 #pragma unroll
     for (int k = 0; k < kArcsPerLane; ++k) weights[k] = Semiring::extend(window[places[k]], weights[k]);
   }
 
   static_assert(kArcsPerLane == 4);
-  __device__ __forceinline__ Weight best() const {
+  TORCHEXT_DEVICE Weight best() const {
     return Semiring::better(Semiring::better(weights[0], weights[1]),
                             Semiring::better(weights[2], weights[3]));
   }
-  __device__ __forceinline__ typename Semiring::Share shares(const Weight& peak) const {
+  TORCHEXT_DEVICE typename Semiring::Share shares(const Weight& peak) const {
     return (Semiring::share(weights[0], peak) + Semiring::share(weights[1], peak)) +
            (Semiring::share(weights[2], peak) + Semiring::share(weights[3], peak));
   }
@@ -106,7 +110,7 @@ struct Paths {
 
 // Combines the values of the lanes that share a node. Every lane of the warp must call it.
 template <class T, class Combine>
-__device__ __forceinline__ T across_lanes(T value, const Seat& seat, const Combine& combine) {
+TORCHEXT_DEVICE T across_seat(T value, const Seat& seat, const Combine& combine) {
   if (seat.warp_lanes == 1) return value;
 #pragma unroll
   for (int distance = 1; distance < kMediumLanes; distance *= 2) {
@@ -122,8 +126,8 @@ __device__ __forceinline__ T across_lanes(T value, const Seat& seat, const Combi
 }
 
 template <class Semiring>
-__device__ __forceinline__ Weight sum_node(const SweepParams& p, const Seat& seat, Paths<Semiring>& paths,
-                                           const Weight* window) {
+TORCHEXT_DEVICE Weight sum_node(const SweepParams& p, const Seat& seat, Paths<Semiring>& paths,
+                                const Weight* window) {
   using Share = typename Semiring::Share;
   const auto better = [](const Weight& a, const Weight& b) { return Semiring::better(a, b); };
   const auto plus = [](const Share& a, const Share& b) { return a + b; };
@@ -145,24 +149,24 @@ __device__ __forceinline__ Weight sum_node(const SweepParams& p, const Seat& sea
     };
     peak = paths.best();
     for_all(seat.first_arc + kWarpArcs, [&] { peak = better(peak, paths.best()); });
-    peak = across_lanes(peak, seat, better);
+    peak = across_seat(peak, seat, better);
     if constexpr (kSums) for_all(seat.first_arc, [&] { sum = sum + paths.shares(peak); });
   } else {
-    peak = across_lanes(paths.best(), seat, better);
+    peak = across_seat(paths.best(), seat, better);
     sum = paths.shares(peak);
   }
-  if constexpr (kSums) sum = across_lanes(sum, seat, plus);
+  if constexpr (kSums) sum = across_seat(sum, seat, plus);
   return Semiring::finish(peak, sum);
 }
 
 // Teams meet here from different stages, which __syncthreads() does not allow.
-__device__ __forceinline__ void next_stage() { asm volatile("barrier.sync 0;" ::: "memory"); }
+TORCHEXT_DEVICE void next_stage() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 template <class Semiring>
 __global__ void __launch_bounds__(kTeams* kRoundLanes, 1)
     sweep_kernel(const __grid_constant__ SweepParams p) {
-  __shared__ cub::Uninitialized<Weight[kWindow + 1]> storage;
-  Weight* window = storage.Alias();
+  __shared__ Uninitialized<Weight[kWindow + 1]> storage;
+  Weight* window = storage.get();
   const Sweep sweep = p[static_cast<int32_t>(blockIdx.x)];
   if (sweep.nodes.size() == 0) return;
   const auto team = static_cast<int>(threadIdx.x / kRoundLanes);
@@ -173,17 +177,17 @@ __global__ void __launch_bounds__(kTeams* kRoundLanes, 1)
   }
 
   const auto load_round = [&](int32_t round) {
-    return round < sweep.rounds.end ? Round{p.rounds.first_node[round], p.rounds.shape[round]} : Round{};
+    return Round{sweep.round_first_nodes[round], sweep.round_shapes[round]};
   };
-  Round upcoming = load_round(sweep.rounds.begin + team);
+  Round upcoming = load_round(team);
   // Each team runs one stage behind the one before, and all pass the same number of barriers.
   for (int stage = 0; stage < team; ++stage) next_stage();
-  for (int32_t first = sweep.rounds.begin; first < sweep.rounds.end; first += kTeams) {
-    Seat seat = take_seat(p, upcoming, thread);
+  for (int32_t first = 0; first < sweep.round_shapes.size; first += kTeams) {
+    Seat seat = take_seat(sweep, upcoming, thread);
     upcoming = load_round(first + kTeams + team);
     next_stage();
     Paths<Semiring> paths;
-    find_arcs(p, seat, thread);
+    find_arcs(sweep, seat, thread);
     if (seat.warp_lanes > 0) paths.load(p, seat, seat.first_arc);
     next_stage();
     if (seat.warp_lanes > 0) paths.decode(p, seat);

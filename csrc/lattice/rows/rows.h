@@ -5,7 +5,8 @@
 // which covers posteriors and every loss's gradient. It is 0 in the padding and in dropped frames.
 #pragma once
 
-#include "lattice/scatter/scatter.h"
+#include "lattice/cell_values.h"
+#include "lattice/reference.h"
 #include "math/loss_reduction.h"
 
 namespace torchext::lattice {
@@ -51,7 +52,7 @@ class Row {
     if (frame < 0) return;
     const double factor = p.factors(item);
     const FrameNote note = p.notes[frame];
-    const Range cells = p.cells.frame_cells[frame];
+    const Range cells = p.cells.cells(frame);
     const int64_t target = p.targets.pdfs.given ? p.targets.pdf(item, static_cast<int32_t>(t)) : -1;
     if (factor == 0 || note.dropped != 0) return;
     scale_ = factor * p.scale;
@@ -60,7 +61,7 @@ class Row {
     log_sum_ = static_cast<Real>(note.log_sum);
     cells_ = cells;
     target_ = target;
-    numerator_cells_ = p.numerator.frame_cells[p.numerator.frame(item, t)];
+    numerator_cells_ = p.numerator.cells(p.numerator.frame(item, t));
   }
 
   // Otherwise the background is 0.

@@ -1,17 +1,12 @@
 #include <cstring>
 
-#include "lattice/scatter/rows.h"
+#include "lattice/rows/rows.h"
 #include "parallel/lines_cpu.h"
-#include "parallel/steps_cpu.h"
+#include "parallel/threads.h"
 
-namespace torchext {
+namespace torchext::lattice {
 
-template void for_each(const lattice::EvaluateEdges&, int64_t, Queue);
-template void sum_lists(const lattice::MaskImpossible&, int64_t, Queue);
-template void sum_lists(const lattice::SpreadToPieces&, int64_t, Queue);
-template void sum_lists(const lattice::SpreadToCells&, int64_t, Queue);
-
-void lattice::write_rows(const RowsParams& params, Queue /*queue*/) {
+void write_rows(const RowsParams& params, Queue /*queue*/) {
   const int64_t items = params.result.sizes[0];
   const int64_t frames = params.result.sizes[1];
   const int64_t width = params.result.sizes[2];
@@ -44,4 +39,4 @@ void lattice::write_rows(const RowsParams& params, Queue /*queue*/) {
   });
 }
 
-}  // namespace torchext
+}  // namespace torchext::lattice

@@ -1,16 +1,9 @@
 // A block puts a row together in shared memory and writes it once, so the whole costs little more than
 // zeroing the tensor. Patching the sparse entries into global memory costs up to a fifth more.
-#include "lattice/scatter/rows.h"
-#include "parallel/steps.cuh"
+#include "core/cuda.cuh"
+#include "lattice/rows/rows.h"
 
-namespace torchext {
-
-template void for_each(const lattice::EvaluateEdges&, int64_t, Queue);
-template void sum_lists(const lattice::MaskImpossible&, int64_t, Queue);
-template void sum_lists(const lattice::SpreadToPieces&, int64_t, Queue);
-template void sum_lists(const lattice::SpreadToCells&, int64_t, Queue);
-
-namespace lattice {
+namespace torchext::lattice {
 namespace {
 
 constexpr int kMostRowThreads = 256;
@@ -133,5 +126,4 @@ void write_rows(const RowsParams& params, Queue queue) {
   });
 }
 
-}  // namespace lattice
-}  // namespace torchext
+}  // namespace torchext::lattice

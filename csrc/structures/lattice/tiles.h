@@ -1,0 +1,95 @@
+// Runs a step of a pass over one table of a batch, in tiles that each lie within one lattice.
+//
+//   for_tiles(batch, kEdges, queue, TORCHEXT_LAMBDA(const Lattice& lattice, const Tile& edges) {
+//     const Column words = lattice[kWord];
+//     const Array<bool> own = lattice.part(has_word, kEdges);
+//     edges.each([&](int32_t edge) { own.set(edge, words[edge] != 0); });
+//   });
+//
+// Rows count within the lattice. On the GPU a block takes a tile, and a thread a row.
+#pragma once
+
+#include "parallel/pass.h"
+#include "structures/lattice/layout.h"
+
+namespace torchext::lattice {
+
+struct Tile {
+#ifdef __CUDACC__
+  static constexpr int32_t kRows = kStepThreads;
+#else
+  static constexpr int32_t kRows = kStepGrain;
+#endif
+  Range rows;
+
+  template <class Visit>
+  TORCHEXT_DEVICE void each(const Visit& visit) const {
+#ifdef __CUDACC__
+    if (const auto row = static_cast<int32_t>(threadIdx.x); row < rows.size()) visit(rows.begin + row);
+#else
+    for (int32_t row = rows.begin; row < rows.end; ++row) visit(row);
+#endif
+  }
+
+  // finish(row, the sum of the values that the row's entries name). entries(row) is a Range of `linked`.
+  template <class Entries, class Value, class Finish>
+  TORCHEXT_DEVICE void sum(const Entries& entries, const Column& linked, Array<Value> values,
+                           const Finish& finish) const {
+    const auto load = [&](int32_t entry) { return values[linked.get(entry, -1)]; };
+    sum_some_lists(ListSteps<Entries, decltype(load), Finish>{entries, load, finish}, rows.begin,
+                   rows.size());
+  }
+  template <class Value, class Finish>
+  TORCHEXT_DEVICE void sum(const Links& links, Array<Value> values, const Finish& finish) const {
+    sum([&](int32_t row) { return links[row]; }, links.entries, values, finish);
+  }
+};
+
+// Item b's tiles are numbered from (its first row / kRows) + b on, which leaves each item enough of them.
+template <class Step>
+TORCHEXT_DEVICE void run_tile(const Batch& batch, Table table, const Step& step, int64_t tile) {
+  const Lists rows = batch.rows(table);
+  int32_t item = 0;
+  for (int32_t count = batch.items; count > 1;) {
+    const int32_t half = count / 2;
+    if ((static_cast<uint32_t>(rows.ends.data[item + half - 1]) / Tile::kRows) + item + half <= tile) {
+      item += half;
+    }
+    count -= half;
+  }
+  const Range own = rows[item];
+  const int64_t first = (tile - (own.begin / Tile::kRows) - item) * Tile::kRows;
+  if (!in_range(first, own.size())) return;
+  const auto begin = static_cast<int32_t>(first);
+  step(Lattice(batch, item), Tile{{begin, begin + smaller(own.size() - begin, int32_t{Tile::kRows})}});
+}
+
+#ifdef __CUDACC__
+template <class Step>
+__global__ void __launch_bounds__(Tile::kRows)
+    tiles_kernel(const __grid_constant__ Batch batch, Table table, const __grid_constant__ Step step) {
+  run_tile(batch, table, step, blockIdx.x);
+}
+#else
+// As one function, so that the columns stay in registers.
+template <class Step>
+[[gnu::flatten]] void run_tiles(const Batch& batch, Table table, const Step step, int64_t begin,
+                                int64_t end) {
+  for (int64_t tile = begin; tile < end; ++tile) run_tile(batch, table, step, tile);
+}
+#endif
+
+template <class Step>
+void for_tiles(const Batch& batch, Table table, [[maybe_unused]] Queue queue, const Step& step) {
+  const int32_t rows = batch.totals[table];
+  if (rows == 0 || batch.items == 0) return;
+  const int64_t tiles = int64_t{rows / Tile::kRows} + batch.items;
+#ifdef __CUDACC__
+  launch(tiles_kernel<Step>, {all_blocks(tiles), Tile::kRows}, queue, batch, table, step);
+#else
+  parallel_for(tiles, rows <= Tile::kRows ? tiles : 1,
+               [&](int64_t begin, int64_t end) { run_tiles(batch, table, step, begin, end); });
+#endif
+}
+
+}  // namespace torchext::lattice
