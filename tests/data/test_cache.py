@@ -270,6 +270,20 @@ def test_entries_go_with_their_sources_or_when_long_unused(tmp_path, sources, mo
     assert [len(kept(tmp_path, kind)) for kind in (*KINDS, "")] == [0, 0, 2, 3]
 
 
+def test_the_first_formats_files_go_and_their_look_alikes_stay(tmp_path, sources):
+    old = {
+        f"{'a' * 32}/lock": "",
+        f"{'a' * 32}/{'b' * 32}-2": "u ",
+        f"{'c' * 32}.index": f"{'d' * 64}\n[[1,2,3]]",
+    }
+    others = {f"{'e' * 32}/lock": "", f"{'e' * 32}/notes": "mine", f"{'f' * 32}.index": "mine"}
+    for name, text in (old | others).items():
+        (tmp_path / "cache" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "cache" / name).write_text(text)
+    dataset(tmp_path, **sources)
+    assert [name for name in old | others if (tmp_path / "cache" / name).exists()] == list(others)
+
+
 def test_the_next_run_removes_what_a_killed_one_left(tmp_path, sources, spool):
     def dying(die):
         held = dataset(tmp_path, **sources | {"lattices": io.BytesIO(files.archive(entries("lattices")))})

@@ -3,6 +3,8 @@
 import errno
 import hashlib
 import os
+import re
+import shutil
 import socket
 import tempfile
 import time
@@ -18,6 +20,7 @@ from torchext.data._stamps import Stamp, stamp
 #: Changes whenever an entry's bytes would: with their format, or with what a reader makes of a file.
 _VERSION = 2
 _NAME = "[0-9a-f]" * 32
+_FIRST_FORMATS_FILE = re.compile(r"lock|[0-9a-f]{32}p?-[0-9]+|[0-9a-f]{16}\.partial")
 _UNUSED_SECONDS = 30 * 24 * 3600
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -46,6 +49,19 @@ def _is_dead(path: Path) -> bool:
         return True
 
 
+def _remove_first_format(folder: Path) -> None:
+    """Its copies were large, and readable by all. The folder may hold a user's own files too."""
+    for path in folder.glob(f"{_NAME}.index"):
+        with suppress(OSError):
+            with path.open("rb") as file:
+                head = file.read(67)
+            if re.fullmatch(rb"[0-9a-f]{64}\n\[\[", head):
+                path.unlink()
+    for path in folder.glob(f"{_NAME}/lock"):
+        if all(map(_FIRST_FORMATS_FILE.fullmatch, os.listdir(path.parent))):
+            shutil.rmtree(path.parent, ignore_errors=True)
+
+
 class Cache:
     """Where the default folder cannot be written, temporary files serve."""
 
@@ -72,6 +88,7 @@ class Cache:
             for path in self._folder.glob(f"{_NAME}.guard"):
                 with _locked(path, wait=False):
                     pass
+            _remove_first_format(self._folder)
 
     def entry(
         self,
