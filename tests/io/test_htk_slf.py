@@ -40,7 +40,7 @@ def test_values():
     }
     assert item._where(2) == "test, key 'utt', line 10 (link J=2)"
     total = log_partition(None, LatticeBatch.from_lattices([item.to_lattice()]))
-    assert total.item() == pytest.approx(math.log(math.exp(-8.25) + math.exp(-9.5) + math.exp(-9)))
+    assert total.item() == pytest.approx(math.log(math.exp(-8.25) + math.exp(-9.5) + math.exp(-9.125)))
 
 
 def test_words_on_start_nodes():
@@ -277,8 +277,8 @@ def test_pickles():
         for copy in (torch.load(stored, weights_only=True), pickle.loads(pickle.dumps(item))):
             assert lattice_content(copy) == lattice_content(item)
             assert (copy.header, copy._where(1)) == (item.header, item._where(1))
-    with pytest.raises(ValueError, match="version 2"):
-        item.__setstate__(item.__getstate__() | {"version": 2})
+    with pytest.raises(ValueError, match="version 99"):
+        item.__setstate__(item.__getstate__() | {"version": 99})
 
 
 def words(item):
@@ -365,3 +365,9 @@ def test_a_vocabulary_is_indexed_once():
 def test_one_utterance_twice():
     with pytest.raises(FormatError, match="line 12: the key 'utt' occurs twice"):
         list(read_slf(file(SLF * 2)))
+
+
+def test_a_pickle_holds_little_of_a_large_vocabulary():
+    item = only(SLF, symbols=[f"word{number}" for number in range(50_000)])
+    stored = pickle.dumps(item)
+    assert len(stored) < 10_000 and words(pickle.loads(stored)) == ["café", "B", "word0", "END"]

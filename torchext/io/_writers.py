@@ -142,7 +142,7 @@ def _labels(key: str, lattice: Lattice, model: TransitionModel | None) -> Array:
     pdfs: Array = arrays.pdfs.numpy()
     labels: Array | None = None if arrays.labels is None else arrays.labels.numpy()
     if model is None:
-        if getattr(arrays, "needs_model", False):
+        if arrays.needs_model:
             raise ValueError(
                 f"lattice {key!r} was made from a Kaldi graph, so its readers expect transition-ids: "
                 "pass that graph's model as model="
