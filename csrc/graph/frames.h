@@ -3,6 +3,7 @@
 
 #include "core/fault.h"
 #include "core/views.h"
+#include "math/semiring.h"
 
 namespace torchext::graph {
 
@@ -38,9 +39,10 @@ struct Frames {
   }
 
   TORCHEXT_HD double prior(int32_t pdf) const { return log_prior.given ? log_prior(pdf) : 0.0; }
-  // An infinite prior rules its pdf out.
+  // An infinite prior rules its pdf out, and so does a huge one that the score does not cancel.
   TORCHEXT_HD double scale(double value, double prior) const {
-    return value == -kInfinity || std::isinf(prior) ? -kInfinity : acoustic_scale * (value - prior);
+    const bool never_counted = std::abs(prior) > kLargestTotal && !(std::abs(value - prior) <= kLargestTotal);
+    return value == -kInfinity || never_counted ? -kInfinity : acoustic_scale * (value - prior);
   }
 
   TORCHEXT_HD int64_t target(int32_t item, int32_t t) const {

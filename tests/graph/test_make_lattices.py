@@ -98,6 +98,27 @@ def test_kaldi_finds_the_same_best_paths(peer, tmp_path):
         assert found == [row[row > 0].tolist() for row in rows]
 
 
+def test_lattices_keep_a_kaldi_graphs_transition_ids(data, device, peer, tmp_path):
+    model = torchext.io.read_transition_model(data / "an4" / "final.mdl")
+    decoder = torchext.io.read_graph(data / "graphs" / "HCLG.fst", model).to(device)
+    arguments = (
+        torch.randn(2, 40, model.num_pdfs, device=device),
+        decoder,
+        torch.tensor([40, 25], device=device),
+    )
+    items = list(zip("ab", graph.make_lattices(*arguments, beam=3.0), strict=True))
+    with pytest.raises(ValueError, match="model"):
+        torchext.io.write_lattices(tmp_path / "lat.ark", items)
+    torchext.io.write_lattices(tmp_path / "lat.ark", items, model=model)
+    for command in (
+        [peer("lattice-best-path"), "ark:lat.ark", "ark:/dev/null", "ark:ali"],
+        [peer("ali-to-pdf"), data / "an4" / "final.mdl", "ark:ali", "ark,t:pdfs"],
+    ):
+        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    found = [list(map(int, line.split()[1:])) for line in (tmp_path / "pdfs").read_text().splitlines()]
+    assert found == [row[row >= 0].tolist() for row in graph.best_path(*arguments).pdfs]
+
+
 def test_items_without_a_path_or_a_state(device):
     nothing, loop = build(Spec(0, [], {}, {})), Graph.from_arcs([0], [0], [1], final={0: 0.0})
     scores, lengths = torch.zeros(3, 2, 2, device=device), torch.tensor([2, 2, 2], device=device)

@@ -67,12 +67,12 @@ def test_huge_scores_of_a_graph(device):
         assert_near(graph.posteriors(scores, loops, lengths), torch.full((1, 5, 2), rows), 0)
 
 
-@pytest.mark.parametrize("scale", [0.7, 0.0])
-def test_a_prior_of_minus_infinity_rules_its_pdf_out(problem, scale):
+@pytest.mark.parametrize(("scale", "value"), [(0.7, -math.inf), (0.0, -math.inf), (0.7, -1e30)])
+def test_a_prior_of_minus_infinity_rules_its_pdf_out(problem, scale, value):
     scores, *others = problem
     prior = torch.randn(PDFS, device=scores.device)
     never = torch.tensor([1], device=scores.device)
-    options = {"acoustic_scale": scale, "log_prior": prior.index_fill(0, never, -math.inf)}
+    options = {"acoustic_scale": scale, "log_prior": prior.index_fill(0, never, value)}
     expected = results(scores.index_fill(2, never, -math.inf), *others, acoustic_scale=scale, log_prior=prior)
     assert expected[0].isfinite().all()
     for actual, wanted in zip(results(scores, *others, **options), expected, strict=True):

@@ -7,46 +7,38 @@ from torch import Tensor
 
 from torchext._ops import host_operator, naming_items, publish
 from torchext._ops.arguments import number
-from torchext._ops.library import LIBRARY
+from torchext._ops.library import LIBRARY, require_cuda
 from torchext.graph._arguments import SCORING_SCHEMA, Graphs, frame_inputs, with_arguments
 from torchext.structures import GraphBatch, Lattice, LatticeBatch
 from torchext.structures._batch import UNLABELLED
-from torchext.structures.lattice import LatticeArrays
+from torchext.structures._build import FrameLattices, build_lattices, build_tensors, unknown_tensors
 
 _graph_prune = host_operator("_graph_prune")
 
 
-def _make_items(*inputs: Any) -> list[Lattice]:
-    states, edges, _, *fields = _graph_prune(*inputs)
-    columns = [x.cpu().split(edges.tolist()) if x.dim() == 1 else [None] * len(edges) for x in fields]
-    items = []
-    for count, *parts in zip(states.tolist(), *columns, strict=True):
-        timed = parts[5] >= 0
-        labels = (None if part is None else part[timed] for part in parts[5:])
-        items.append(Lattice(LatticeArrays(count, *parts[:5], timed.cumsum(0).int(), *labels)))
-    return items
+def _pruned(scores: Tensor, *others: Any) -> FrameLattices:
+    if scores.is_cuda:
+        require_cuda()
+    *arrays, phones, labels = _graph_prune(scores, *others)
+    phones, labels = (field if field.dim() == 1 else None for field in (phones, labels))
+    return FrameLattices._make([*arrays, phones, labels, labels is not None])
 
 
-def _make_tensors(scores: Tensor, *others: Any) -> list[Tensor]:
-    return LatticeBatch.from_lattices(_make_items(scores, *others)).to(scores.device).tensors()
+def _fake_tensors(
+    scores: Tensor, graphs: list[Tensor], lengths: Tensor, log_prior: Tensor | None, scale: float, beam: float
+) -> list[Tensor]:
+    return unknown_tensors(scores, scores.shape[0])
 
 
-def _fake_tensors(scores: Tensor, *others: Any) -> list[Tensor]:
-    def unknown() -> Any:
-        return torch.library.get_ctx().new_dynamic_size()
-
-    return [
-        scores.new_empty(shape, dtype=dtype)
-        for shape, dtype in LatticeBatch._layout(scores.shape[0], unknown)
-    ]
-
-
+# Compiled code sees one operator, since the sizes of what passes between its two steps depend on the data.
 LIBRARY.define(
     "_graph_make_lattices(Tensor scores, Tensor[] graphs, Tensor lengths, Tensor? log_prior, float scale, "
     "float beam) -> Tensor[]",
     tags=(torch.Tag.cudagraph_unsafe,),
 )
-LIBRARY.impl("_graph_make_lattices", _make_tensors, "CompositeExplicitAutograd")
+LIBRARY.impl(
+    "_graph_make_lattices", lambda *inputs: build_tensors(_pruned(*inputs)), "CompositeExplicitAutograd"
+)
 torch.library.register_fake("torchext::_graph_make_lattices", _fake_tensors, lib=LIBRARY)
 
 
@@ -93,12 +85,11 @@ def make_lattices(
     Arc, initial and final scores become graph scores, and `scores - log_prior` the stored acoustic scores.
     Their size depends on the data, so this waits for the GPU and cannot be captured in a CUDA graph.
     """
-    keywords: dict[str, Any] = {"beam": beam, "acoustic_scale": acoustic_scale, "log_prior": log_prior}
+    inputs = _detached(scores, graphs, lengths, log_prior, acoustic_scale, beam)
     if torch.compiler.is_compiling():
-        return LatticeBatch(_operator(scores, graphs, lengths, **keywords), UNLABELLED)
-    items = make_lattice_list(scores, graphs, lengths, **keywords)
+        return LatticeBatch(torch.ops.torchext._graph_make_lattices(*inputs), UNLABELLED)
     keys = graphs.keys if isinstance(graphs, GraphBatch) else None
-    return LatticeBatch.from_lattices(items, keys).to(scores.device)
+    return build_lattices(naming_items((graphs,), _pruned, *inputs), keys)
 
 
 @with_arguments
@@ -112,9 +103,9 @@ def make_lattice_list(
     log_prior: Tensor | None = None,
 ) -> list[Lattice]:
     """The lattices of `make_lattices` one by one, on the host, to store, write or look into."""
-    inputs = _detached(scores, graphs, lengths, log_prior, acoustic_scale, beam)
-    items: list[Lattice] = naming_items((graphs,), _make_items, *inputs)
-    return items
+    return list(
+        make_lattices(scores, graphs, lengths, beam=beam, acoustic_scale=acoustic_scale, log_prior=log_prior)
+    )
 
 
 publish(

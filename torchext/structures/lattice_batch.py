@@ -1,6 +1,6 @@
 """Lattices, ready for the operators."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 
@@ -29,11 +29,6 @@ class LatticeBatch(TableBatch[Lattice]):
                 raise TypeError(f"items[{index}]: expected a Lattice, got {type(item).__name__}")
             records.append(item._prepared)
         return cls(*collate(records, keys))
-
-    @staticmethod
-    def _layout(items: int, unknown: Callable[[], int]) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        tables = [(shape, torch.int32) for shape in ((len(Ends._fields), items), (unknown(),), (0,), (0,))]
-        return [*tables, ((0,), torch.float64), *(((unknown(), 0), torch.int32) for _ in range(9))]
 
     def _item(self, index: int, record: Record, rows: Ends) -> Lattice:
         tensors = named(self._tensors)

@@ -1,12 +1,13 @@
 #include "graph/arguments.h"
 #include "graph/lattices/lattices.h"
 #include "graph/sweeps.h"
+#include "structures/lattice/draft.h"
 
 namespace torchext::graph {
 namespace {
 
-constexpr int64_t kMostItemEdges = int64_t{1} << 26;
-constexpr int64_t kMostBatchEdges = int64_t{1} << 30;
+constexpr int64_t kMostItemEdges = lattice::kMostEdges;
+constexpr int64_t kMostBatchEdges = lattice::kMostRows;
 
 int64_t checked_sum(const std::vector<int32_t>& counts, int64_t most_each = kMostItemEdges) {
   int64_t sum = 0;
