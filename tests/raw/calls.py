@@ -22,6 +22,7 @@ SCHEMAS = {
         torch._C._jit_get_all_schemas(), key=lambda schema: (schema.name, schema.overload_name)
     )
     if schema.name.startswith("torchext::")
+    and schema.overload_name != "plain"  # the same kernel
     and not (
         schema.name.startswith("torchext::_")
         and torch._C._dispatch_has_kernel_for_dispatch_key(schema.name, "CompositeExplicitAutograd")
@@ -107,6 +108,10 @@ def mapped(function, kind, value):
     return function(value) if isinstance(value, kind) else value
 
 
+def name_of(operator):
+    return operator.name().removeprefix("torchext::").removesuffix(".plain")
+
+
 class Recorder(TorchDispatchMode):
     """Keeps each call as a dict with all the arguments of its schema."""
 
@@ -115,7 +120,7 @@ class Recorder(TorchDispatchMode):
         self.calls = collections.defaultdict(list)
 
     def note(self, operator, args, kwargs):
-        name = operator.name().removeprefix("torchext::")
+        name = name_of(operator)
         values = {argument.name: argument.default_value for argument in SCHEMAS[name].arguments}
         values |= dict(zip(values, args, strict=False)) | kwargs
 
@@ -125,7 +130,7 @@ class Recorder(TorchDispatchMode):
         self.calls[name].append({key: mapped(hold, torch.Tensor, value) for key, value in values.items()})
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.name().removeprefix("torchext::") in SCHEMAS:
+        if name_of(operator) in SCHEMAS:
             self.note(operator, args, kwargs or {})
         return operator(*args, **kwargs or {})
 

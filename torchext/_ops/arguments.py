@@ -9,6 +9,7 @@ from torch import Tensor
 
 #: In the order of Reduction in csrc/math/loss_reduction.h.
 REDUCTIONS = ("none", "sum", "mean")
+_NUMBERS = (float, int, torch.SymInt, torch.SymFloat)
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -50,7 +51,7 @@ def constant(value: Tensor, name: str) -> Tensor:
 
 def number(value: float, name: str) -> float:
     """No tensor passes for a number: reading it waits for the GPU, and a learned one gets no gradient."""
-    if isinstance(value, (float, int, torch.SymInt, torch.SymFloat)):
+    if isinstance(value, _NUMBERS):
         return value
     if isinstance(value, Tensor) and value.requires_grad:
         raise TypeError(

@@ -2,14 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from torchext._ops.library import LIBRARY
-from torchext._ops.schema import Schema
+from torchext._ops.schema import Schema, picker
 
 _SOURCES = ("tensor", "result", "value", "shape", "dtype", "grad", "want")
 
@@ -82,13 +81,6 @@ class Derivative:
         self.apply: Callable[..., Any] = super(torch.autograd.Function, plain).apply  # type: ignore[misc]
 
 
-def _picker(positions: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    """An itemgetter that gives a tuple of any length."""
-    if len(positions) > 1:
-        return itemgetter(*positions)
-    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
-
-
 class _Plan:
     """Where each parameter of a formula comes from."""
 
@@ -102,19 +94,20 @@ class _Plan:
         self.schema, self.formula, self.count = schema, formula, len(schema.names)
         self.inputs = [schema.names.index(name) for name in inputs]
         self.others = [at for at in schema.tensors if at not in self.inputs]
-        self.pick_others = _picker(self.others)
+        self.pick_others = picker(self.others)
         parameters = inspect.signature(formula).parameters if formula else ()
         sources = [self._source(name, results) for name in parameters]
         found = {kind: [at for its, at in sources if its == kind] for kind in _SOURCES}
-        self.pick_tensors, self.pick_values = _picker(found["tensor"]), _picker(found["value"])
+        self.pick_tensors, self.pick_values = picker(found["tensor"]), picker(found["value"])
         self.results, self.shapes, self.dtypes = found["result"], found["shape"], found["dtype"]
         self.kept_lists = [at for at in found["value"] if at in schema.lists]
-        self.constants = [at for at in range(len(schema.returns)) if formula and at not in found["grad"]]
+        constants = [at for at in range(len(schema.returns)) if formula and at not in found["grad"]]
+        self.pick_constants = picker(constants)
         self.several = len(schema.returns) > 1
         # What `backward` puts in a row, for the formula to pick from.
         found |= {"grad": list(range(len(schema.returns))), "want": list(range(self.count))}
         self.row = [(kind, at) for kind in _SOURCES for at in found[kind]]
-        self.pick_parameters = _picker([self.row.index(source) for source in sources])
+        self.pick_parameters = picker([self.row.index(source) for source in sources])
         self.saved = len(found["tensor"]) + len(self.results)
 
     def _source(self, name: str, results: tuple[str, ...]) -> tuple[str, int]:
@@ -142,7 +135,7 @@ class _Plan:
         for at in self.dtypes:
             values += (getattr(given[at], "dtype", None),)
         spans = refused = None
-        if len(given) > self.count or True in self.pick_others(ctx.needs_input_grad):
+        if len(given) > self.count or (self.others and True in self.pick_others(ctx.needs_input_grad)):
             spans, refused = self._survey(ctx.needs_input_grad, given)
             for at in self.kept_lists if spans else ():
                 saved += given[spans[at]]
@@ -151,7 +144,7 @@ class _Plan:
         ctx.save_for_backward(*saved)
         if self.several:
             ctx.set_materialize_grads(False)
-            ctx.mark_non_differentiable(*[output[at] for at in self.constants])
+            ctx.mark_non_differentiable(*self.pick_constants(output))
 
     def _survey(
         self, needs: tuple[bool, ...], given: tuple[Any, ...]
@@ -211,9 +204,11 @@ class _Plan:
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     """Whether a forward pass must prepare for a backward one. An exported program may always be asked."""
-    if torch.compiler.is_exporting():
-        return True
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return torch.compiler.is_exporting()
 
 
 def _raise_unsupported(grad: Tensor, like: Tensor, what: str) -> NoReturn:

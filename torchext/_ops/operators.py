@@ -7,10 +7,10 @@ from typing import Any, NoReturn, Protocol, TypeVar, cast
 import torch
 from torch import Tensor, is_grad_enabled
 
-# docs/internals/operators.md says what each private name saves.
+# docs/internals/operators.md says why each private name is needed.
 from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutograd
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_exporting
 
 from torchext._ops.autograd import Derivative
 from torchext._ops.errors import native_error
@@ -33,21 +33,24 @@ class Operator(Protocol[Result]):
         """Decorates the formula that returns the gradients of `inputs`, as `Derivative` describes it."""
 
 
-def _operator(schema: Schema, body: Callable[..., Any] | None = None) -> Operator[Any]:
-    """Closures, because in a call of a few microseconds every method and attribute counts."""
-    traceable, kernel, tensors, lists = schema.operator, schema.operator.op, schema.tensors, schema.lists
+def _raise_clearly(raised: Exception, schema: Schema, args: tuple[Any, ...]) -> NoReturn:
+    if error := native_error(raised) or schema.wrong_type(args):
+        raise error from None
+    raise raised
+
+
+def _operator(schema: Schema, kernel: Callable[..., Any]) -> Operator[Any]:
+    """`kernel` computes it with no autograd. These are closures, since in a small call attributes count."""
+    traceable, tensors, lists = schema.operator, schema.tensors, schema.lists
 
     def run(args: tuple[Any, ...]) -> Any:
-        if body is not None and not is_compiling():  # only a tracer needs to see a composite whole
-            return body(*args)
         try:
-            with _AutoDispatchBelowAutograd():
+            if not is_exporting():
                 return kernel(*args)
+            with _AutoDispatchBelowAutograd():  # the program keeps the overload that has autograd
+                return traceable(*args)
         except (RuntimeError, ValueError) as raised:
-            error = native_error(raised) or schema.wrong_type(args)
-            if error is None:
-                raise
-        raise error
+            _raise_clearly(raised, schema, args)
 
     derivative = Derivative(schema, run)
 
@@ -66,14 +69,13 @@ def _operator(schema: Schema, body: Callable[..., Any] | None = None) -> Operato
                         if getattr(value, "requires_grad", False):
                             return derivative.apply_to_all(args)
                 for at in tensors:
-                    if getattr(args[at], "requires_grad", False):
+                    if args[at] is not None and getattr(args[at], "requires_grad", False):
                         return derivative.apply(*args)
             return run(args)
 
         return call
 
-    # One function is the operator's autograd kernel, and what Python calls. An eager call so reaches it
-    # without a round trip through the dispatcher.
+    # Python calls the operator's autograd kernel itself, and saves a round trip through the dispatcher.
     for key in ("Autograd", _BEFORE_TRANSFORMS):
         LIBRARY.impl(schema.name, entry(from_python=False), key)
     operator = entry(from_python=True)
@@ -87,7 +89,7 @@ def _tensors_in(value: object) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
-def _register_fake(schema: Schema, fake: Callable[..., Any]) -> None:
+def _register_fake(schema: Schema, fake: Callable[..., Any], *names: str) -> None:
     wanted = tuple(inspect.signature(fake).parameters)
     if unknown := set(wanted) - set(schema.names):
         raise TypeError(f"{schema.name}: expected a fake kernel of {schema.names}, got {sorted(unknown)}")
@@ -102,11 +104,23 @@ def _register_fake(schema: Schema, fake: Callable[..., Any]) -> None:
                 raise ValueError(f"{name}: expected device {device}, where {first} is, got {found.device}")
         return fake(**{name: named[name] for name in wanted})
 
-    torch.library.register_fake(f"torchext::{schema.name}", abstract, lib=LIBRARY)
+    for name in names:
+        torch.library.register_fake(f"torchext::{name}", abstract, lib=LIBRARY)
 
 
 def _refuse_cuda(*args: object) -> NoReturn:
     raise RuntimeError(CUDA_PROBLEM)
+
+
+def _from_cpp(name: str, fake: Callable[..., Any] | None) -> tuple[Schema, Callable[..., Any]]:
+    """An operator's schema, and its second overload of csrc/core/registration.h."""
+    schema, names = Schema(name), (name, f"{name}.plain")
+    LIBRARY.impl(names[1], torch.library.fallthrough_kernel, "Autograd")
+    if fake is not None:
+        _register_fake(schema, fake, *names)
+    for overload in names if CUDA_PROBLEM is not None else ():
+        LIBRARY.impl(overload, _refuse_cuda, "CUDA")
+    return schema, schema.overloads.plain.op
 
 
 def native(fake: Callable[..., Result]) -> Operator[Result]:
@@ -114,16 +128,31 @@ def native(fake: Callable[..., Result]) -> Operator[Result]:
 
     The fake kernel's parameters are those of the schema that it needs, in any order.
     """
-    schema = Schema(fake.__name__)
-    _register_fake(schema, fake)
-    if CUDA_PROBLEM is not None:
-        LIBRARY.impl(schema.name, _refuse_cuda, "CUDA")
-    return _operator(schema)
+    return _operator(*_from_cpp(fake.__name__, fake))
+
+
+def discrete(fake: Callable[..., Result]) -> Callable[..., Result]:
+    """As `native`, for an operator whose results are all integers, and which so need not pay for autograd."""
+    schema, kernel = _from_cpp(fake.__name__, fake)
+    traceable = schema.operator
+    LIBRARY.impl(schema.name, torch.library.fallthrough_kernel, "Autograd")
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        if keywords:
+            args = schema.in_order(args, keywords)
+        if is_compiling():
+            return traceable(*args)
+        try:
+            return kernel(*args)
+        except (RuntimeError, ValueError) as raised:
+            _raise_clearly(raised, schema, args)
+
+    return call
 
 
 def host_operator(name: str) -> Operator[Any]:
     """A C++ operator that is never traced, and so has no fake kernel."""
-    return _operator(Schema(name))
+    return _operator(*_from_cpp(name, None))
 
 
 def composite(signature: str) -> Callable[[Callable[..., Result]], Operator[Result]]:
@@ -136,7 +165,7 @@ def composite(signature: str) -> Callable[[Callable[..., Result]], Operator[Resu
         LIBRARY.define(function.__name__ + signature)
         LIBRARY.impl(function.__name__, function, "CompositeExplicitAutograd")
         schema = Schema(function.__name__)
-        _register_fake(schema, function)
+        _register_fake(schema, function, schema.name)
         return _operator(schema, function)
 
     return define

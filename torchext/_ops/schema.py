@@ -1,9 +1,11 @@
 """What Python needs to know of an operator's schema."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from torchext._ops.arguments import integer, listed, number, optional_tensor, tensor
 
@@ -17,10 +19,20 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
 }
 
 
+def picker(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
+    """An itemgetter that gives a tuple of any length."""
+    if len(keys) > 1:
+        return itemgetter(*keys)
+    if keys and isinstance(keys[0], str):
+        return lambda named: (named[keys[0]],)
+    return itemgetter(slice(keys[0], keys[0] + 1) if keys else slice(0))
+
+
 class Schema:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.operator = getattr(torch.ops.torchext, name).default
+        self.overloads = getattr(torch.ops.torchext, name)
+        self.operator = self.overloads.default
         schema = self.operator._schema
         self.names = tuple(argument.name for argument in schema.arguments)
         self.types = tuple(str(argument.type) for argument in schema.arguments)
@@ -28,12 +40,16 @@ class Schema:
         #: The positions of tensors, and of lists of them.
         self.tensors = [at for at, kind in enumerate(self.types) if kind in ("Tensor", "Optional[Tensor]")]
         self.lists = [at for at, kind in enumerate(self.types) if kind == "List[Tensor]"]
+        self._pick_from = [picker(self.names[first:]) for first in range(len(self.names))]
 
     def in_order(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
-        rest = self.names[len(args) :]
-        if len(keywords) != len(rest):
-            raise TypeError(f"{self.name}: expected the keywords {rest}, got {tuple(keywords)}")
-        return (*args, *[keywords[name] for name in rest])
+        if len(args) + len(keywords) != len(self.names):
+            raise TypeError(
+                f"{self.name}: expected keywords {self.names[len(args) :]}, got {tuple(keywords)}"
+            )
+        if is_compiling():  # which cannot trace an itemgetter under every version
+            return (*args, *[keywords[name] for name in self.names[len(args) :]])
+        return args + self._pick_from[len(args)](keywords)
 
     def wrong_type(self, args: tuple[Any, ...]) -> TypeError | None:
         """Looked for only once a call has failed, so that good calls do not pay for it."""

@@ -30,10 +30,13 @@ def zero_finished(
         lengths: `[B]`, integers: how many of each sentence's first positions are valid.
         mask: `[B, S]`, True where valid, in place of `lengths`. With neither, all positions are.
     """
-    if not isinstance(step, (int, Tensor, torch.SymInt, Integral)):
-        raise TypeError(f"step: expected an int or a 0-d tensor, got {type(step).__name__}")
-    steps = (step, 0) if isinstance(step, Tensor) else (None, step)
-    return _zero_finished(state, *steps, lengths, mask)
+    if isinstance(step, (int, torch.SymInt)):
+        return _zero_finished(state, None, step, lengths, mask)
+    if isinstance(step, Tensor):
+        return _zero_finished(state, step, 0, lengths, mask)
+    if isinstance(step, Integral):
+        return _zero_finished(state, None, int(step), lengths, mask)
+    raise TypeError(f"step: expected an int or a 0-d tensor, got {type(step).__name__}")
 
 
 publish(f"zero_finished(Tensor state, Tensor step, {POSITIONS}) -> Tensor", zero_finished)
