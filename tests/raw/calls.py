@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.graph import samples as graphs
 from tests.lattice import samples as lattices
+from tests.lattice.cases import take_apart
 from tests.raw.memory import Held
 from tests.test_promises import CASES, flatten, inputs_of, operator_of, with_leaves
 from torchext import align, lattice
@@ -86,6 +87,7 @@ MORE_CASES = [
     changed("lattice_smbr_loss", with_wide_lattices, differentiable=("scores",)),
     changed("lattice_best_path", lambda x: x | {"scores": None, "log_prior": None}, differentiable=()),
     changed("lattice_log_partition", dict, differentiable=("log_prior",)),  # which is not supported
+    changed("lattice_align_edges", dict, function=take_apart),
     on_word_lattices("lattice_best_path"),
     on_word_lattices("lattice_posteriors"),
     on_word_lattices("lattice_edge_acoustic_scores"),

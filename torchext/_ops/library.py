@@ -1,11 +1,9 @@
 """Loads the native libraries."""
 
 import ctypes
-import functools
 import json
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -73,59 +71,3 @@ def require_cuda() -> None:
         raise RuntimeError(CUDA_PROBLEM)
     if not torch.cuda.is_available():
         raise RuntimeError("PyTorch sees no GPU. Check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES.")
-
-
-def _refuse_cuda(*args: object, **kwargs: object) -> NoReturn:
-    raise RuntimeError(CUDA_PROBLEM)
-
-
-def checked(name: str) -> Callable[..., Any]:
-    """A native operator, made to raise ValueError for bad input under every PyTorch version."""
-    operator = getattr(torch.ops.torchext, name).default
-
-    def call(*args: Any) -> Any:
-        try:
-            return operator(*args)
-        except (RuntimeError, ValueError) as error:
-            from torchext._ops.errors import native_error
-
-            if found := native_error(error):
-                raise found from None
-            raise
-
-    return call
-
-
-def _tensors(value: object) -> list[torch.Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for entry in value for tensor in _tensors(entry)]
-    return [value] if isinstance(value, torch.Tensor) else []
-
-
-def native(fake: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorates the fake kernel of the native operator of the same name, and returns that operator."""
-    name = fake.__name__
-
-    @functools.wraps(fake)
-    def abstract(*args: Any) -> Any:
-        # One meta tensor among real ones is enough to get here, and real results would be uninitialised.
-        results = fake(*args)
-        given = _tensors(args)
-        if any(tensor.is_meta for tensor in given):
-            for tensor in (given[0], *_tensors(results)):
-                if not tensor.is_meta:
-                    raise ValueError(
-                        f"expected tensors on one device, got some on meta and some on {tensor.device}"
-                    )
-        return results
-
-    torch.library.register_fake(f"torchext::{name}", abstract, lib=LIBRARY)
-    if CUDA_PROBLEM is not None:
-        LIBRARY.impl(name, _refuse_cuda, "CUDA")
-    return checked(name)
-
-
-def publish(schema: str, function: Callable[..., Any]) -> None:
-    """Defines a public operator, `torch.ops.torchext.<name>`, as a wrapper over a Python function."""
-    LIBRARY.define(schema)
-    LIBRARY.impl(schema[: schema.index("(")], function, "CompositeImplicitAutograd")
