@@ -73,7 +73,6 @@ def test_many_readers_prepare_once(tmp_path, sources, scans, monkeypatch):
     assert sorted(scans) == sorted(KINDS) and len(kept(tmp_path)) == 3
 
 
-@pytest.mark.xfail(reason="lattices have no record yet")
 def test_lattices_are_mapped_and_hold_no_descriptor(tmp_path, sources):
     found, descriptors = dataset(tmp_path, **sources), len(os.listdir("/proc/self/fd"))
     name = str(kept(tmp_path, "lattices")[0])
@@ -286,6 +285,7 @@ def test_the_first_formats_files_go_and_their_look_alikes_stay(tmp_path, sources
 
 def test_the_next_run_removes_what_a_killed_one_left(tmp_path, sources, spool):
     def dying(die):
+        torch.set_num_threads(1)  # as a loader's worker does: OpenMP's threads do not survive a fork
         held = dataset(tmp_path, **sources | {"lattices": io.BytesIO(files.archive(entries("lattices")))})
         _kinds.Lattices.encode = lambda *_: die(held)
         dataset(tmp_path, **sources)

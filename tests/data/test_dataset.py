@@ -189,7 +189,6 @@ def test_keys_are_bytes_and_items_are_the_callers_own(tmp_path):
         assert found.keys == ["caf\udce9", "a\u2028b"] and found[0].features.sum() == 4 + changed.sum()
 
 
-@pytest.mark.xfail(reason="Alignment follows the default device")
 def test_another_default_device(tmp_path):
     with torch.device("meta"):
         found = dataset(tmp_path)

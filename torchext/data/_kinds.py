@@ -1,7 +1,6 @@
 """Features, lattices and alignments: how each is parsed, and turned into a record of bytes and back."""
 
 import hashlib
-import pickle
 from collections import defaultdict
 from typing import Any, NamedTuple, Protocol
 
@@ -14,9 +13,7 @@ from torchext.io._model import TransitionModel
 from torchext.io._parser import Parser
 from torchext.io._readers import parse_alignment, parse_lattice, parse_matrix
 from torchext.structures import Alignment, Lattice
-from torchext.structures.lattice import LatticeArrays
-
-LAYOUT_VERSION = 0
+from torchext.structures._record import LAYOUT_VERSION
 
 
 class Size(NamedTuple):
@@ -104,10 +101,7 @@ class Lattices(_Labelled):
         return parse_lattice(self._model, parser, part)
 
     def encode(self, value: Lattice) -> tuple[Size, Bytes]:
-        fields = [x.numpy() if isinstance(x, Tensor) else x for x in value._arrays]
-        record = np.frombuffer(pickle.dumps(fields), np.uint8)
-        return Size(value.num_frames if has_finite_path(value._arrays) else 0), record
+        return Size(value.num_frames if has_finite_path(value._arrays) else 0), _bytes(value._record())
 
     def decode(self, size: Size, record: Bytes) -> Lattice:
-        fields = [torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in pickle.loads(record.data)]
-        return Lattice(LatticeArrays._make(fields))
+        return Lattice._from_record(torch.from_numpy(record))
