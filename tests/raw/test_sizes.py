@@ -30,8 +30,8 @@ def test_states_without_columns(device):
 @pytest.mark.parametrize(
     ("operator", "argument", "position"),
     [
-        *(("lattice_best_path", "lattices", position) for position in (12, 13)),
-        *(("lattice_align_edges", "words", position) for position in (6, 7)),
+        *(("lattice_best_path", "lattices", position) for position in (10, 11)),
+        *(("lattice_align_edges", "words", position) for position in (10, 11)),
         *(("graph_best_path", "graphs", position) for position in (-3, -2)),
     ],
 )
