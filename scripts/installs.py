@@ -19,7 +19,7 @@ from scripts.packages import ROOT, install, project_file
 OLDEST_PYTHON, NEWEST_PYTHON = "3.10", "3.14"
 OLDEST_TORCH, TOO_OLD_TORCH = "2.10", "2.9"
 # torchaudio has a PyTorch of its own, under which a tensor that is passed twice can fail silently.
-PEER_TORCH = ["torch==2.11.*", "torchaudio==2.11.*"]
+PEER_TORCH = ["torch==2.11.0", "torchaudio==2.11.0"]
 PEER_TESTS = "same_tensor or torchaudio"
 # These test the checkout: they compile its sources or compare its files.
 CHECKOUT_TESTS = ["tests/fuzz", "tests/test_docs.py"]
