@@ -2,14 +2,12 @@
 
 import torch
 
-#: A row counts as at least this much of the largest, since one that cancels still has rounding errors.
-LEAST_ROW = 2**-6
 
-
-def assert_near(actual, expected, tolerance):
+def assert_near(actual, expected, tolerance, least_row=2**-6):
     """Within `tolerance` of the largest finite expected value of each row, along the last dimension.
 
-    Infinities and NaNs must be the same.
+    A row counts as at least `least_row` of the largest, since one whose terms cancel keeps their rounding
+    errors. Infinities and NaNs must be the same.
     """
     actual = torch.as_tensor(actual).detach().cpu().double()
     expected = torch.as_tensor(expected, dtype=torch.float64, device="cpu").detach()
@@ -17,7 +15,7 @@ def assert_near(actual, expected, tolerance):
     if tolerance == 0 or not sizes.any():
         return assert_same_bits(actual, expected)
     assert actual.shape == expected.shape
-    scale = sizes.amax(-1, keepdim=True).clamp(min=LEAST_ROW * sizes.max())
+    scale = sizes.amax(-1, keepdim=True).clamp(min=least_row * sizes.max())
     return torch.testing.assert_close(
         actual / scale,
         expected / scale,

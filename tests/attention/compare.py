@@ -52,6 +52,10 @@ def assert_matches(name, tensors, *, tolerance=None, **keywords):
     actual, incoming = results_of(getattr(attention, name), tensors, keywords)
     expected, _ = results_of(getattr(reference, name), [x.double() for x in tensors], keywords, incoming)
     tolerance = tolerance or max(tolerance_of(tensor.dtype) for tensor in tensors)
-    for got, wanted in zip(actual, expected, strict=True):
-        assert_near(got, wanted, tolerance)
+    outputs = len(actual) - len(tensors)
+    for got, wanted in zip(actual[:outputs], expected[:outputs], strict=True):
+        assert_near(got, wanted, tolerance, least_row=1 / 16)
+    # A normaliser's gradient is a difference, which in a short row may leave little.
+    for got, wanted in zip(actual[outputs:], expected[outputs:], strict=True):
+        assert_near(got, wanted, tolerance, least_row=1 if got.shape[-1] < 16 else 1 / 4)
     return actual

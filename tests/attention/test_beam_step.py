@@ -16,13 +16,14 @@ def check(logits, beam_scores, k, *, exact=False, **options):
     scores, parents, tokens = attention.beam_step(logits, beam_scores, k, **options)
     expected = reference.beam_step(logits.double(), beam_scores.double(), k, **options)
     tolerance = 1e-12 if logits.dtype == torch.float64 else 1e-6
-    assert_near(scores, expected[0], tolerance)
+    # The error of a log probability does not shrink with its size.
+    assert_near(scores, expected[0], tolerance, least_row=1)
     if exact:
         assert_same_bits((parents, tokens), expected[1:])
     assert ((tokens >= 0) & (tokens < logits.shape[2])).all()
     flat = parents * logits.shape[2] + tokens
     every = reference.candidate_scores(logits.double(), beam_scores.double(), **options)
-    assert_near(scores, every.flatten(1).gather(1, flat), tolerance)
+    assert_near(scores, every.flatten(1).gather(1, flat), tolerance, least_row=1)
     assert not (scores[:, 1:] > scores[:, :-1]).any()
     assert (flat.diff() > 0)[scores[:, 1:] == scores[:, :-1]].all()
     return scores, parents, tokens

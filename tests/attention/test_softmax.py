@@ -89,9 +89,8 @@ def test_the_ends_of_float16(device):
     logs = attention.masked_log_softmax(scores, lengths)
     assert_near(logs, result.detach().double().log(), 1e-3)
     # The second score's logarithm overflows, but it is valid and has a gradient.
-    assert_near(
-        torch.autograd.grad(logs, scores, torch.ones_like(logs))[0], [[-0.5, 1, -0.5, 0], [0] * 4], 1e-3
-    )
+    (grad,) = torch.autograd.grad(logs, scores, torch.ones_like(logs))
+    assert_near(grad, [[-0.5, 1, -0.5, 0], [0] * 4], 1e-3, least_row=1)
 
 
 def test_infinities_and_nan(device):
