@@ -31,28 +31,33 @@ struct FusedInputs {
 };
 
 // All three gradients from one read of x and grad, for rows of whole, aligned packets. A thread meets the
-// same columns in every row that it visits, and sums them in registers. Each block leaves one partial sum,
-// [2, width].
-template <class T>
+// same columns in every row that it visits, and sums them in registers. With kShared, a cluster of `blocks`
+// shares each row. Each block or cluster leaves one partial sum, [2, width].
+template <class T, bool kShared>
 __global__ void __launch_bounds__(kMostFusedThreads)
-    fused_gradients_kernel(const __grid_constant__ LayerNormGradient op, Wide<T>* partials) {
+    fused_gradients_kernel(const __grid_constant__ LayerNormGradient op, Wide<T>* partials,
+                           unsigned cluster) {
   using Real = Wide<T>;
   constexpr int kSlots = kFewSlots<T>;
   constexpr int kSize = Packet<T>::kSize;
   __shared__ Team::Storage storage;
   __shared__ Real shares[kSize][kMostFusedThreads];
-  Team team(storage);
+  const unsigned blocks = kShared ? cluster : 1;
+  Team team(storage, static_cast<int>(blocks));
   const int threads = Team::threads();
   const auto teams = static_cast<int>(blockDim.y);
   const int thread = (Team::number() * threads) + Team::member();
   const int64_t rows = row_count(op.out);
   const auto width = static_cast<int>(row_width(op.out));
   const Real share = 1 / static_cast<Real>(width);
-  const int origin = Team::member() * kSize;
   const int step = threads * kSize;
-  const int64_t stride = int64_t{gridDim.x} * teams;
+  const int left = static_cast<int>(blockIdx.x % blocks) * kSlots * step;  // the block's first column
+  const int origin = left + (Team::member() * kSize);
+  const int fetched = left + (Team::member() * kSize * kSlots);
+  const int64_t part = blockIdx.x / blocks;
+  const int64_t stride = int64_t{gridDim.x / blocks} * teams;
 
-  FusedInputs<T> next(op, (int64_t{blockIdx.x} * teams) + Team::number(), origin, step);
+  FusedInputs<T> next(op, (part * teams) + Team::number(), origin, step);
   Real weights[kSlots][kSize];
   with_elements<Real>(op.weight, [&](const auto* data) {
 #pragma unroll
@@ -64,7 +69,7 @@ __global__ void __launch_bounds__(kMostFusedThreads)
 
   Real sums[2][kSlots][kSize] = {};
 #pragma unroll 1
-  for (int64_t first = int64_t{blockIdx.x} * teams; first < rows; first += stride) {
+  for (int64_t first = part * teams; first < rows; first += stride) {
     const int64_t index = first + Team::number();
     const Moments<Real> m = next.moments;
     Real z[kSlots][kSize];
@@ -84,10 +89,10 @@ __global__ void __launch_bounds__(kMostFusedThreads)
       }
     }
     next = FusedInputs<T>(op, index + stride, origin, step);
-    if (index + (2 * stride) < rows && origin * kSlots < width) {
+    if (index + (2 * stride) < rows && fetched < width) {
       const RowId later = RowId::of(index + (2 * stride), op.out);
-      prefetch(op.x.at<T>(later.outer, later.inner) + (origin * kSlots));
-      prefetch(op.grad.at<T>(later.outer, later.inner) + (origin * kSlots));
+      prefetch(op.x.at<T>(later.outer, later.inner) + fetched);
+      prefetch(op.grad.at<T>(later.outer, later.inner) + fetched);
     }
     means = team.reduce(means, TwoSums<Real>{}, Add{});
     means = {share * means.first, share * means.second};
@@ -100,14 +105,14 @@ __global__ void __launch_bounds__(kMostFusedThreads)
     }
   }
 
-  Real* own = partials + (int64_t{blockIdx.x} * 2 * width);
+  Real* own = partials + (part * 2 * width);
 #pragma unroll
   for (int i = 0; i < 2 * kSlots; ++i) {
     __syncthreads();
 #pragma unroll
     for (int j = 0; j < kSize; ++j) shares[j][thread] = sums[i / kSlots][i % kSlots][j];
     __syncthreads();
-    const int first = i % kSlots * threads * kSize;
+    const int first = left + (i % kSlots * step);
     const int count = smaller(threads * kSize, width - first);
 #pragma unroll 1
     for (int column = thread; column < count; column += teams * threads) {
@@ -118,6 +123,7 @@ __global__ void __launch_bounds__(kMostFusedThreads)
       own[(i / kSlots * width) + first + column] = sum;
     }
   }
+  team.disband();
 }
 
 constexpr int kColumnThreads = 128;
@@ -155,18 +161,45 @@ __global__ void __launch_bounds__(kColumnThreads)
   partials[(((2 * part) + 1) * width) + column] = sums.second;
 }
 
+// How many clusters of this grid's shape the GPU holds at once.
+int64_t resident_clusters(const void* kernel, const Grid& grid) {
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  const cudaLaunchConfig_t config{dim3(grid.cluster), dim3(grid.threads), 0, nullptr, &cluster, 1};
+  int count = 0;
+  check_cuda(cudaOccupancyMaxActiveClusters(&count, kernel, &config));
+  return larger(count, 1);
+}
+
+// Returns false if the rows are too wide.
 template <class T>
-void fused_gradients(const LayerNormGradient& op, const Reals& parameters, Workspace& work) {
-  constexpr int kLeastThreads = 256;
+bool fused_gradients(const LayerNormGradient& op, const Reals& parameters, Workspace& work) {
+  constexpr int kGoodThreads = 256;  // two blocks on a multiprocessor fill each other's waits
   const int64_t width = row_width(op.out);
-  const int threads = team_size(divide_up(width, int64_t{Packet<T>::kSize} * kFewSlots<T>));
-  const int teams = larger(kLeastThreads / threads, 1);
-  const int64_t resident =
-      int64_t{current_device().multiprocessors} * (kMostFusedThreads / (teams * threads));
-  const int64_t blocks = smaller(divide_up(row_count(op.out), teams), resident);
-  auto* partials = work.allocate<Wide<T>>(blocks * 2 * width);
-  launch(fused_gradients_kernel<T>, {blocks, threads, 0, teams}, work.queue(), op, partials);
-  add_partial_sums(partials, blocks, 2 * width, parameters, work.queue());
+  const int64_t wanted = divide_up(width, int64_t{Packet<T>::kSize} * kFewSlots<T>);
+  const bool shared = wanted > kMostFusedThreads;
+  const auto kernel = shared ? fused_gradients_kernel<T, true> : fused_gradients_kernel<T, false>;
+  Grid grid;
+  int64_t resident = 0;
+  if (shared) {
+    const int most_blocks = use_hopper_paths() ? limits_of(kernel).cluster_blocks : 1;
+    if (wanted > int64_t{most_blocks} * kMostFusedThreads) return false;
+    grid.cluster =
+        smaller(static_cast<int>(divide_up(wanted, kGoodThreads)), most_blocks);
+    grid.threads = team_size(divide_up(wanted, grid.cluster));
+    resident = resident_clusters(reinterpret_cast<const void*>(kernel), grid);
+  } else {
+    grid.threads = team_size(wanted);
+    grid.teams = larger(kGoodThreads / grid.threads, 1);
+    resident = int64_t{current_device().multiprocessors} * (kMostFusedThreads / (grid.teams * grid.threads));
+  }
+  const int64_t parts = smaller(divide_up(row_count(op.out), grid.teams), resident);
+  grid.blocks = parts * grid.cluster;
+  auto* partials = work.allocate<Wide<T>>(parts * 2 * width);
+  launch(kernel, grid, work.queue(), op, partials, grid.cluster);
+  add_partial_sums(partials, parts, 2 * width, parameters, work.queue());
+  return true;
 }
 
 template <class T>
@@ -200,12 +233,8 @@ void layer_norm_gradients(const LayerNormGradient& op, const Reals& parameters, 
       return view.strides[2] == 1 && steps(0) && steps(1) &&
              reinterpret_cast<uintptr_t>(view.data) % sizeof(Packet<T>) == 0;
     };
-    if (in_packets(op.x) && in_packets(op.grad) && width % kSize == 0 &&
-        width <= kSize * kFewSlots<T> * kMostFusedThreads) {
-      fused_gradients<T>(op, parameters, work);
-    } else {
-      separate_gradients<T>(op, parameters, work);
-    }
+    const bool whole = in_packets(op.x) && in_packets(op.grad) && width % kSize == 0;
+    if (!whole || !fused_gradients<T>(op, parameters, work)) separate_gradients<T>(op, parameters, work);
   });
 }
 
