@@ -1,14 +1,13 @@
-// A stripe's rows lie in Farrar's order: lane l of vector k holds row l * depth + k. A column takes two
+// A column of a stripe takes two
 // passes. The first finds what each lane's own rows send down; a scan over the lanes then gives the gap that
 // enters each, and the second pass is the exact recurrence. The time does not depend on the symbols.
 #include "align/vectors.h"
 // The line above turns off a warning in the ones below.
 #include <array>
 #include <bit>
-#include <bitset>
 #include <memory>
 
-#include "align/score/score.h"
+#include "align/score/bytes_cpu.h"
 #include "parallel/wavefront.h"
 
 namespace torchext::align {
@@ -16,6 +15,9 @@ namespace {
 
 // The result of a pair that is left for wider cells.
 constexpr int64_t kPending = std::numeric_limits<int64_t>::min();
+
+// With fewer, the work between two columns takes most of the time, and bytes gain nothing.
+constexpr int32_t kLeastByteRows = 200;
 
 struct Pass {
   ScoreParams score;
@@ -32,19 +34,27 @@ class ScoreWorker {
 
   explicit ScoreWorker(const Pass& pass) : pass_(pass) {}
 
-  JobShape open(int64_t job) {
+  [[gnu::flatten]] JobShape open(int64_t job) {
     const Scoring& scoring = pass_.score.scoring;
     pair_ = pass_.score.pair(job);
-    floor_ = score_floor(scoring, pair_.height, pair_.width);
-    limit_ = kLargest;
     wanted_ = pass_.first || pass_.score.results[pair_.output] == kPending;
-    fits_ = cell_span(scoring, pair_.height, pair_.width) <= static_cast<double>(kLargest);
-    // Local scores are mostly far below the bound. They rise by at most the highest entry in each column, so
-    // narrow cells are proved safe for kChecked more columns whenever all are below `limit_`.
-    const double rise = cell_span(scoring, 2 * kChecked, 2 * kChecked);
-    if (!fits_ && scoring.local && 2 * rise < static_cast<double>(kLargest)) {
-      limit_ = kLargest - static_cast<int64_t>(rise);
-      fits_ = true;
+    overflowed_ = false;
+    if constexpr (kIsByte) {
+      floor_ = -byte_bias(scoring);
+      limit_ = byte_limit(scoring);
+      fits_ = pair_.height >= kLeastByteRows && skips_ == 0;
+      skips_ = larger(skips_ - 1, 0);
+    } else {
+      floor_ = score_floor(scoring, pair_.height, pair_.width);
+      limit_ = kLargest;
+      fits_ = cell_span(scoring, pair_.height, pair_.width) <= static_cast<double>(kLargest);
+      // Local scores are mostly far below the bound. They rise by at most the highest entry in each column,
+      // so narrow cells are proved safe for kChecked more columns whenever all are below `limit_`.
+      const double rise = cell_span(scoring, 2 * kChecked, 2 * kChecked);
+      if (!fits_ && scoring.local && 2 * rise < static_cast<double>(kLargest)) {
+        limit_ = kLargest - static_cast<int64_t>(rise);
+        fits_ = true;
+      }
     }
     if (!wanted_ || !fits_ || pair_.width == 0) return {};
     return {static_cast<int32_t>(divide_up(pair_.height, kStripeRows)), pair_.width};
@@ -57,18 +67,35 @@ class ScoreWorker {
 
   Partial cross(int32_t stripe, Carry* carries, const Baton& baton) {
     const Scoring& scoring = pass_.score.scoring;
-    load_rows(stripe * kStripeRows);
-    return with_vectors<kBytes>([&] {
-      if constexpr (std::is_same_v<Cell, int16_t>) {
-        if (scoring.open >= scoring.extend) return cross_columns<true>(stripe * kStripeRows, carries, baton);
+    if (overflowed_) {
+      baton.carry(pair_.width, [](int32_t /*begin*/, int32_t /*end*/) {});
+      return 0;
+    }
+    const int32_t first_row = stripe * kStripeRows;
+    stripe_->load(pair_, first_row);
+    const Partial partial = with_vectors<kBytes>([&] {
+      if constexpr (kIsByte) {
+        return ByteSweep<kBytes>::cross(*stripe_, scoring, pair_, carries, baton);
+      } else {
+        if constexpr (std::is_same_v<Cell, int16_t>) {
+          if (scoring.open >= scoring.extend) return cross_columns<true>(first_row, carries, baton);
+        }
+        return cross_columns<false>(first_row, carries, baton);
       }
-      return cross_columns<false>(stripe * kStripeRows, carries, baton);
     });
+    overflowed_ = partial > limit_;
+    return partial;
   }
 
   static Partial merge(Partial x, Partial y) { return larger(x, y); }
-  void finish(Partial total) const {
+  void finish(Partial total) {
     if (!wanted_) return;
+    if (kIsByte && fits_) {
+      // Where pair after pair is too good for bytes, they are tried ever more rarely.
+      constexpr int kMostSkips = 63;
+      skips_ = overflowed_ ? patience_ : 0;
+      patience_ = overflowed_ ? smaller((2 * patience_) + 1, kMostSkips) : 0;
+    }
     if (fits_ && total <= limit_) {
       pass_.score.write(pair_, total, floor_);
     } else {
@@ -82,64 +109,13 @@ class ScoreWorker {
   using Slot = typename VectorOf<Cell, kBytes>::Slot;
   static constexpr int kLanes = kBytes / sizeof(Cell);
   static constexpr int kLevels = std::bit_width(unsigned{kLanes}) - 1;
-  static constexpr int kMostDepth = 240;  // the state and a column's scores fit the first-level cache
-  static constexpr int kStripeRows = kLanes * kMostDepth;
-  static constexpr int kCached = 256;
+  static constexpr int kStripeRows = Stripe<Cell, kBytes>::kRows;
+  static constexpr bool kIsByte = sizeof(Cell) == 1;
   static constexpr int64_t kChecked = 64;
   static constexpr int64_t kLargest = std::numeric_limits<Cell>::max();
 
-  static Vector all(int64_t value) { return Vector{} + static_cast<Cell>(value); }
+  static Vector all(int64_t value) { return Stripe<Cell, kBytes>::all(value); }
   Cell edge(int32_t length) const { return static_cast<Cell>(pass_.score.edge(length, floor_)); }
-
-  void load_rows(int32_t first_row) {
-    const int32_t rows = smaller(pair_.height - first_row, kStripeRows);
-    const Sequence sequence = pair_.rows.from(first_row);
-    if (sequence.data == loaded_ && rows == rows_) return;
-    loaded_ = sequence.data;
-    rows_ = rows;
-    depth_ = static_cast<int32_t>(divide_up(rows, kLanes));
-    cached_.reset();
-    for (int lane = 0; lane < kLanes; ++lane) {
-      for (int32_t k = 0; k < depth_; ++k) {
-        const int32_t row = (lane * depth_) + k;
-        memory_->symbols[(k * kLanes) + lane] = sequence[smaller(row, rows - 1)];
-        memory_->inside[k].value[lane] = row < rows ? -1 : 0;
-      }
-    }
-  }
-
-  // The rows' scores against a symbol; 0 past the pair's end.
-  const Slot* scores(int64_t symbol) {
-    const auto place = static_cast<uint8_t>(symbol);
-    Slot* found = &memory_->scores[static_cast<size_t>(place) * depth_];
-    if (!cached_[place] || memory_->keys[place] != symbol) {
-      cached_[place] = true;
-      memory_->keys[place] = symbol;
-      tabulate(symbol, found);
-    }
-    return found;
-  }
-
-  [[gnu::noinline]] void tabulate(int64_t symbol, Slot* found) const {
-    const Scoring& scoring = pass_.score.scoring;
-    const auto fill = [&](const auto& score) {
-      auto* cells = reinterpret_cast<Cell*>(found);
-      const auto* inside = reinterpret_cast<const Cell*>(memory_->inside);
-      const int64_t* rows = memory_->symbols;
-      const int32_t count = depth_ * kLanes;
-      for (int32_t k = 0; k < count; ++k) cells[k] = static_cast<Cell>(score(rows[k]) & inside[k]);
-    };
-    const Indices& matrix = scoring.matrix;
-    if (matrix.given) {
-      const Sequence column =
-          Sequence{matrix.data, matrix.strides[0], matrix.dtype}.shifted(matrix.offset(0, symbol));
-      fill([column](int64_t row) { return column[row]; });
-    } else {
-      fill([symbol, match = scoring.match, other = scoring.mismatch](int64_t row) {
-        return row == symbol ? match : other;
-      });
-    }
-  }
 
   template <int kLevel = 0>
   static Vector scan(const Vector& entering, const Vector* decays) {
@@ -154,11 +130,11 @@ class ScoreWorker {
   template <bool kShort>
   Partial cross_columns(int32_t first_row, Carry* carries, const Baton& baton) {
     const Scoring& scoring = pass_.score.scoring;
-    const int32_t depth = depth_;
+    const int32_t depth = stripe_->depth();
     const Vector open = all(scoring.open);
     const Vector extend = all(scoring.extend);
-    Slot* best = memory_->best;
-    Slot* across = memory_->across;
+    Slot* best = stripe_->best;
+    Slot* across = stripe_->across;
     for (int32_t k = 0; k < depth; ++k) {
       for (int lane = 0; lane < kLanes; ++lane)
         best[k].value[lane] = edge(first_row + (lane * depth) + k + 1);
@@ -222,9 +198,10 @@ class ScoreWorker {
     baton.carry(pair_.width, [&](int32_t column, int32_t block_end) {
       while (column < block_end && peak <= limit_) {
         const int32_t end = smaller<int32_t>(column + kChecked, block_end);
-        const Slot* score = scores(columns[column]);
+        const Slot* score = stripe_->scores(scoring, columns[column]);
         sweep.template operator()<false, true>(column, score);
-        while (++column < end) sweep.template operator()<true, true>(column, scores(columns[column]));
+        while (++column < end)
+          sweep.template operator()<true, true>(column, stripe_->scores(scoring, columns[column]));
         sweep.template operator()<true, false>(column, nullptr);
         const Vector held = highest;
         for (int lane = 0; lane < kLanes; ++lane) peak = larger<int64_t>(peak, held[lane]);
@@ -235,26 +212,17 @@ class ScoreWorker {
     return last < kStripeRows ? best[last % depth].value[last / depth] : 0;
   }
 
-  struct Memory {
-    Slot best[kMostDepth];
-    Slot across[kMostDepth];
-    Slot inside[kMostDepth];
-    int64_t symbols[kStripeRows];
-    int64_t keys[kCached];
-    Slot scores[kCached * kMostDepth];  // [symbol % kCached][depth]
-  };
-
   Pass pass_;
   Pair pair_;
   int64_t floor_ = 0;
   int64_t limit_ = 0;
   bool wanted_ = false;
   bool fits_ = false;
-  const void* loaded_ = nullptr;
-  int32_t rows_ = 0;
-  int32_t depth_ = 0;
-  std::bitset<kCached> cached_;
-  std::unique_ptr<Memory> memory_{new Memory};  // not zeroed: short pairs touch little of it
+  bool overflowed_ = false;
+  int skips_ = 0;
+  int patience_ = 0;  // the skips after the next overflow
+  std::unique_ptr<Stripe<Cell, kBytes>> stripe_{
+      new Stripe<Cell, kBytes>};  // not zeroed: short pairs touch little of it
 };
 
 // Returns whether every pair is done.
@@ -271,7 +239,10 @@ bool run_pass(const ScoreParams& params, bool first) {
 }  // namespace
 
 void alignment_scores(const ScoreParams& params, Workspace& /*work*/) {
-  if (!run_pass<int16_t>(params, true) && !run_pass<int32_t>(params, false)) run_pass<int64_t>(params, false);
+  const bool bytes = suits_bytes(params.scoring) && params.height() >= kLeastByteRows;
+  if (bytes && run_pass<uint8_t>(params, true)) return;
+  if (!run_pass<int16_t>(params, !bytes) && !run_pass<int32_t>(params, false))
+    run_pass<int64_t>(params, false);
 }
 
 }  // namespace torchext::align
