@@ -185,8 +185,7 @@ bool fused_gradients(const LayerNormGradient& op, const Reals& parameters, Works
   if (shared) {
     const int most_blocks = use_hopper_paths() ? limits_of(kernel).cluster_blocks : 1;
     if (wanted > int64_t{most_blocks} * kMostFusedThreads) return false;
-    grid.cluster =
-        smaller(static_cast<int>(divide_up(wanted, kGoodThreads)), most_blocks);
+    grid.cluster = smaller(static_cast<int>(divide_up(wanted, kGoodThreads)), most_blocks);
     grid.threads = team_size(divide_up(wanted, grid.cluster));
     resident = resident_clusters(reinterpret_cast<const void*>(kernel), grid);
   } else {

@@ -3,7 +3,7 @@
 
 namespace torchext::attention {
 
-template void pair_sums(const PairSums<Product>&, Queue);
+void weight_gradient(const PairSums<Product>& op, Queue queue) { pair_sums(op, queue); }
 
 void weighted_sum(const WeightedSum& op, Workspace& /*work*/) {
   constexpr int64_t kRun = 256;  // positions summed in Real before the sum moves to float64

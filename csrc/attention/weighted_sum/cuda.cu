@@ -1,10 +1,7 @@
 #include "attention/pair_sums.cuh"
-#include "attention/weighted_sum/weighted_sum.h"
+#include "attention/weighted_sum/tensor_cores.cuh"
 
 namespace torchext::attention {
-
-template void pair_sums(const PairSums<Product>&, Queue);
-
 namespace {
 
 // Longer sentences are cut into spans, which keeps each float32 sum short and gives the GPU more blocks.
@@ -187,6 +184,7 @@ __global__ void __launch_bounds__(kBlockThreads, sizeof(T) == 8 ? 1 : kGradientB
 }  // namespace
 
 void weighted_sum(const WeightedSum& op, Workspace& work) {
+  if (tensor_cores::weighted_sum(op, work.queue())) return;
   const int64_t tiles = divide_up(op.depth(), kWarpColumns);
   const int64_t spans = larger<int64_t>(divide_up(op.length(), kSpan), 1);
   const int64_t shares = shares_of(op.groups);
@@ -211,7 +209,12 @@ void weighted_sum(const WeightedSum& op, Workspace& work) {
   });
 }
 
+void weight_gradient(const PairSums<Product>& op, Queue queue) {
+  if (!tensor_cores::weight_gradient(op, queue)) pair_sums(op, queue);
+}
+
 void value_gradient(const ValueGradient& op, Queue queue) {
+  if (tensor_cores::value_gradient(op, queue)) return;
   const int64_t tiles = divide_up(op.depth(), kWarpColumns);
   const int64_t parts = parts_for_one_wave(op.states.sizes[0] * tiles, kGradientBlocks);
   const int64_t rounds = divide_up(op.length(), parts * kGradientPositions);

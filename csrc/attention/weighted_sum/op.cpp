@@ -36,7 +36,7 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const Tensor& weights, c
   const Tensor grad_values =
       call.empty({of_values ? values.size(0) : 0, shared.length(), shared.depth()}, shared.states.dtype);
   if (grad_weights.numel() > 0) {
-    pair_sums(PairSums<Product>{shared, {strided(grad)}, {}, {strided(grad_weights)}}, call.queue());
+    weight_gradient({shared, {strided(grad)}, {}, {strided(grad_weights)}}, call.queue());
   }
   if (grad_values.numel() > 0) {
     value_gradient({shared, {strided(weights)}, {strided(grad)}, {strided(grad_values)}}, call.queue());

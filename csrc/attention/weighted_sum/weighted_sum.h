@@ -29,6 +29,7 @@ struct Product {
 };
 
 void weighted_sum(const WeightedSum& op, Workspace& work);
+void weight_gradient(const PairSums<Product>& op, Queue queue);
 void value_gradient(const ValueGradient& op, Queue queue);
 
 }  // namespace torchext::attention
