@@ -52,9 +52,10 @@ std::string sizes_text(const Sizes& sizes) {
   return text + "]";
 }
 
+// No allocation comes near this many elements, and below it the strides cannot overflow.
+constexpr int64_t kMostElements = int64_t{1} << 48;
+
 AtenTensorHandle new_tensor(std::span<const int64_t> shape, DType dtype, int32_t device) {
-  // No allocation comes near this many elements, and below it the strides cannot overflow.
-  constexpr int64_t kMostElements = int64_t{1} << 48;
   std::vector<int64_t> strides(shape.size());
   int64_t stride = 1;
   for (size_t i = shape.size(); i-- > 0;) {
@@ -78,6 +79,15 @@ AtenTensorHandle new_tensor(std::span<const int64_t> shape, DType dtype, int32_t
 
 void* Workspace::allocate_bytes(int64_t count, int64_t element_bytes) {
   if (count == 0) return nullptr;
+  if (device_ < 0 && in_range(count, kMostElements / element_bytes)) {
+    constexpr int64_t kLine = 64;  // a tensor would cost a microsecond more
+    void* data = std::aligned_alloc(kLine, divide_up(count * element_bytes, kLine) * kLine);
+    if (data == nullptr) {
+      throw OutOfMemory("CPU out of memory: could not allocate " + std::to_string(count * element_bytes) +
+                        " bytes");
+    }
+    return allocations_.emplace_back(Allocation{data, {data, std::free}}).data;
+  }
   auto* tensor = new_tensor(std::array{count, element_bytes}, DType::kUInt8, device_);
   Allocation allocation{nullptr, {tensor, [](void* handle) {
                                     aoti_torch_delete_tensor_object(static_cast<AtenTensorHandle>(handle));

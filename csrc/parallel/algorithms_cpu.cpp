@@ -13,6 +13,7 @@ template <class Key>
 Sorted<Key> sort_pairs(Workspace& work, Array<const Key> keys, int bits, Array<const int32_t> values) {
   constexpr int kWidestDigit = 11;  // its counters and the lines being filled stay in the first two caches
   const int32_t count = keys.size;
+  if (count == 0) return {};
   const Sorted<Key> result{work.scratch<Key>(count), work.scratch<int32_t>(count)};
   Key varying = 0;
   for (int32_t i = 0; i < count; ++i) varying |= keys.data[i] ^ keys.data[0];

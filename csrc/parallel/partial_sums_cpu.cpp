@@ -1,8 +1,6 @@
 #include <vector>
 
-#include "math/loss_reduction.h"
 #include "parallel/partial_sums.h"
-#include "parallel/pass.h"
 #include "parallel/threads.h"
 
 namespace torchext {
@@ -22,6 +20,5 @@ void add_partial_sums(const Real* partials, int64_t parts, int64_t count, const 
 
 template void add_partial_sums(const float*, int64_t, int64_t, const Reals&, Queue);
 template void add_partial_sums(const double*, int64_t, int64_t, const Reals&, Queue);
-template void sum_groups(const ReduceLosses&, int64_t, Queue);  // for bindings that include steps.h
 
 }  // namespace torchext

@@ -1,4 +1,0 @@
-// Replaced by pass.h.
-#pragma once
-
-#include "parallel/pass.h"
