@@ -160,31 +160,26 @@ void spread_to_cells(Workspace& work, const Batch& batch, Array<const double> ed
         const Links holders = lattice.cell_pieces();
         const Column frames = lattice[kCellFrame];
         const Column pdfs = lattice[kCellPdf];
-        const bool has_phones = lattice.facts().has(Facts::kHasPhones);
+        const Column joins = lattice[kCellJoinsNext];
         const int32_t first_cell = lattice.rows(kCells).begin;
         const Array<int32_t> frame_ends = lattice.part(cells.frame_ends, kFrames);
-        // Cells that differ only in their phone are one entry of the scores, so each gets the sum over them
-        // all.
-        const auto entries = [&](int32_t cell) {
-          int32_t first = cell;
-          int32_t last = cell;
-          if (has_phones) {
-            const auto alike = [&, frame = frames[cell], pdf = pdfs[cell]](int32_t other) {
-              return pdfs[other] == pdf && frames[other] == frame &&
-                     in_range(other, lattice.rows(kCells).size());
-            };
-            while (alike(first - 1)) --first;
-            while (alike(last + 1)) ++last;
-          }
-          return holders.span(first, last);
-        };
-        tile.sum(entries, holders.entries, lattice.part(pieces, kPieces), [&](int32_t cell, double sum) {
+        const auto finish = [&](int32_t cell, double sum) {
           const int32_t frame = frames[cell];
           // Every frame has a cell, and its last knows where they end.
           if (frames.get(cell + 1, -1) != frame) frame_ends.set(frame, first_cell + cell + 1);
           cells.pdfs.set(first_cell + cell, pdfs[cell]);
           cells.values.set(first_cell + cell, sum);
-        });
+        };
+        if (joins.bits == 0) return tile.sum(holders, lattice.part(pieces, kPieces), finish);
+        // Cells that differ only in their phone are one entry of the scores, so each gets their sum.
+        const auto entries = [&](int32_t cell) {
+          int32_t first = cell;
+          int32_t last = cell;
+          while (joins[first - 1] != 0) --first;
+          while (joins[last] != 0) ++last;
+          return holders.span(first, last);
+        };
+        tile.sum(entries, holders.entries, lattice.part(pieces, kPieces), finish);
       });
 }
 

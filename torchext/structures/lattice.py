@@ -76,7 +76,7 @@ class Lattice(EdgeAttributes, Drawable):
 
     @cached_property
     def _prepared(self) -> Record:
-        return Record.of(_prepare(*self._arrays, self._places, self._most_words))
+        return Record(*_prepare(*self._arrays, self._places, self._most_words))
 
     def _record(self) -> Tensor:
         """The whole lattice and its plan, as bytes of `_record.LAYOUT_VERSION`."""

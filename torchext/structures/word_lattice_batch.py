@@ -51,7 +51,7 @@ def _prepared(item: WordLattice, hmms: HmmSet, silent: list[int]) -> _Prepared:
     arrays = item._arrays
     units = arrays.unit_ends, arrays.unit_models, arrays.unit_frames, _describe_names(item, hmms, silent)
     models = hmms._arrays.state_ends, hmms._arrays.matrix_starts, hmms._arrays.senones
-    record = Record.of(_prepare(*item._scored_graph(), *units, *models))
+    record = Record(*_prepare(*item._scored_graph(), *units, *models))
     fields: dict[str, Any] = {"model_names": arrays.model_names, "num_frames": arrays.num_frames}
     if arrays.pronunciation_scores is not None:
         fields |= {"graph_scores": arrays.graph_scores, "pronunciation_scores": arrays.pronunciation_scores}

@@ -18,7 +18,7 @@
 namespace torchext::lattice {
 
 // Changes whenever anything in this file does.
-constexpr int32_t kLayoutVersion = 2;
+constexpr int32_t kLayoutVersion = 3;
 
 // The kinds of rows. Kernels keep values for the first few, so a batch knows where each item's rows end.
 enum Table : int8_t {
@@ -76,6 +76,7 @@ enum Name : int8_t {
   kUserEdge,
   kCellHolderEnd,
   kHolderPiece,
+  kCellJoinsNext,  // 1 if the next cell differs only in its phone
   // These have a column for each direction.
   kStateNode,
   kEdgeArc = kStateNode + 2,

@@ -1,12 +1,13 @@
-// Packs a draft's columns into records. A run of 32 values fills as many whole words as a value has bits,
-// so runs are written independently.
+// Packs a draft's columns into records. A run of values fills whole words, so runs are written
+// independently.
 #include "parallel/pass.h"
 #include "structures/lattice/draft.h"
+#include "structures/lattice/shifts.h"
 
 namespace torchext::lattice {
 namespace {
 
-constexpr int32_t kRun = 32;
+constexpr int32_t kRun = kOnGpu ? 32 : 1024;
 
 struct Extent {
   int32_t least = std::numeric_limits<int32_t>::max();
@@ -37,6 +38,9 @@ struct Part {
     return {values.data + (int64_t{index} * kRun), smaller(values.size - (index * kRun), int32_t{kRun})};
   }
   TORCHEXT_HD int32_t within_item(int32_t value) const { return value < 0 ? value : value - first_index; }
+  TORCHEXT_HD uint64_t field(int32_t value, const Encoding& code) const {
+    return static_cast<uint32_t>(within_item(value)) - static_cast<uint32_t>(code.base);
+  }
 };
 
 TORCHEXT_HD Encoding encoding_of(const Part& part, Draft::Form form, const Extent& extent) {
@@ -54,16 +58,14 @@ TORCHEXT_HD Encoding encoding_of(const Part& part, Draft::Form form, const Exten
   return code;
 }
 
-TORCHEXT_HD void pack_run(const Part& part, int32_t index, const Encoding& code, uint32_t* record) {
+#ifdef __CUDACC__
+TORCHEXT_DEVICE void pack_run(const Part part, int32_t index, const Encoding code, uint32_t* to) {
   const Ints values = part.run(index);
-  uint32_t* to = record + code.offset + (int64_t{index} * code.bits);
-  const uint32_t bits = code.bits;
-  const auto base = static_cast<uint32_t>(code.base);
   uint64_t pending = 0;
   uint32_t filled = 0;
   for (int32_t i = 0; i < values.size; ++i) {
-    pending |= uint64_t{static_cast<uint32_t>(part.within_item(values.data[i])) - base} << filled;
-    filled += bits;
+    pending |= part.field(values.data[i], code) << filled;
+    filled += code.bits;
     if (filled < 32) continue;
     *to++ = static_cast<uint32_t>(pending);
     pending >>= 32U;
@@ -71,6 +73,33 @@ TORCHEXT_HD void pack_run(const Part& part, int32_t index, const Encoding& code,
   }
   if (filled > 0) *to = static_cast<uint32_t>(pending);
 }
+#else
+// Joins neighbours in vector loops while they fit seven bytes, which leaves few fields to append one by one.
+void pack_run(const Part part, int32_t index, const Encoding code, uint32_t* to) {
+  const Ints values = part.run(index);
+  uint64_t buffers[2][kRun + 1];
+  uint64_t* fields = buffers[0];
+  uint64_t* spare = buffers[1];
+  int64_t count = values.size;
+  for (int64_t i = 0; i < count; ++i) fields[i] = part.field(values.data[i], code);
+  uint32_t bits = code.bits;
+  for (; 2 * bits <= 56; bits *= 2, std::swap(fields, spare)) {
+    fields[count] = 0;
+    count = (count + 1) / 2;
+    for (int64_t i = 0; i < count; ++i) spare[i] = fields[2 * i] | (fields[(2 * i) + 1] << bits);
+  }
+  auto* bytes = reinterpret_cast<char*>(spare);
+  uint64_t pending = 0;
+  for (uint32_t i = 0, filled = 0; i < count; ++i, filled %= 8) {
+    pending |= fields[i] << filled;
+    std::memcpy(bytes, &pending, sizeof(pending));
+    filled += bits;
+    bytes += filled / 8;
+    pending >>= filled & 56U;
+  }
+  std::memcpy(to, spare, divide_up(int64_t{values.size} * code.bits, 8));
+}
+#endif
 
 }  // namespace
 
@@ -96,9 +125,11 @@ void pack(Workspace& work, Draft& draft, const std::function<uint32_t*(int64_t)>
       TORCHEXT_LAMBDA(int32_t part) { return Part(draft, part).runs(); },
       TORCHEXT_LAMBDA(int32_t part, int32_t index) {
         const Ints values = Part(draft, part).run(index);
-        Extent extent;
-        for (int32_t i = 0; i < values.size; ++i) extent = extent + Extent{values.data[i], values.data[i]};
-        return extent;
+        return with_fast_shifts([&] {
+          Extent extent;
+          for (int32_t i = 0; i < values.size; ++i) extent = extent + Extent{values.data[i], values.data[i]};
+          return extent;
+        });
       },
       TORCHEXT_LAMBDA(int32_t index, const Extent& extent) {
         const Part part(draft, index);
@@ -120,7 +151,7 @@ void pack(Workspace& work, Draft& draft, const std::function<uint32_t*(int64_t)>
         int64_t words = kHeaderWords;
         for (int32_t name = 0; name < kNameCount; ++name) {
           header.columns[name].offset = static_cast<uint32_t>(words);
-          words += int64_t{run_counts[(item * kNameCount) + name]} * header.columns[name].bits;
+          words += divide_up(int64_t{header.columns[name].size} * header.columns[name].bits, 32);
         }
         for (int table = 0; table < kTableCount; ++table)
           header.rows[table] = draft.tables[table][item].size();
@@ -143,10 +174,14 @@ void pack(Workspace& work, Draft& draft, const std::function<uint32_t*(int64_t)>
       TORCHEXT_LAMBDA(int32_t run) {
         const int32_t part = runs.find(run);
         const int32_t item = part / kNameCount;
-        pack_run(Part(draft, part), run - runs[part].begin, headers.data[item].columns[part % kNameCount],
-                 records + (blocks[item].begin * kBlockWords));
+        const int32_t index = run - runs[part].begin;
+        const Encoding code = headers.data[item].columns[part % kNameCount];
+        uint32_t* column = records + (blocks[item].begin * kBlockWords) + code.offset;
+        with_fast_shifts([&] {
+          pack_run(Part(draft, part), index, code, column + (int64_t{index} * (kRun / 32) * code.bits));
+        });
       },
-      runs.total, work.queue(), kRun);
+      runs.total, work.queue(), 32);
   draft.tables[kBlocks] = blocks;
 }
 

@@ -196,6 +196,7 @@ Cells list_cells(Workspace& work, Draft& draft, const Claims& claims) {
   const Array<int32_t> frames = work.scratch<int32_t>(total);
   const Array<int32_t> pdfs = work.scratch<int32_t>(total);
   const Array<int32_t> phones = work.scratch<int32_t>(total);
+  const Array<int32_t> joins = work.scratch<int32_t>(total);
   for_each(
       TORCHEXT_LAMBDA(int32_t place) {
         const uint64_t key = sorted.keys[place];
@@ -206,6 +207,7 @@ Cells list_cells(Workspace& work, Draft& draft, const Claims& claims) {
         frames.set(cell, static_cast<int32_t>(key >> kPdfBits));
         pdfs.set(cell, static_cast<int32_t>(key & ((uint64_t{1} << kPdfBits) - 1)));
         phones.set(cell, claims.phones[sorted.values[place]]);
+        joins.set(cell, sorted.keys.get(place + 1, no_cell) == key ? 1 : 0);
       },
       count, work.queue());
   work.release(sorted.keys.data);
@@ -222,6 +224,7 @@ Cells list_cells(Workspace& work, Draft& draft, const Claims& claims) {
   draft.set(kCellFrame, kCells, frames, kFrames);
   draft.set(kCellPdf, kCells, pdfs);
   draft.set(kCellPhone, kCells, phones);
+  draft.set(kCellJoinsNext, kCells, joins);
   return cells;
 }
 

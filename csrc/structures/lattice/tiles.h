@@ -9,8 +9,11 @@
 // Rows count within the lattice. On the GPU a block takes a tile, and a thread a row.
 #pragma once
 
+#include <utility>
+
 #include "parallel/pass.h"
 #include "structures/lattice/layout.h"
+#include "structures/lattice/shifts.h"
 
 namespace torchext::lattice {
 
@@ -35,13 +38,37 @@ struct Tile {
   template <class Entries, class Value, class Finish>
   TORCHEXT_DEVICE void sum(const Entries& entries, const Column& linked, Array<Value> values,
                            const Finish& finish) const {
+#ifdef __CUDACC__
     const auto load = [&](int32_t entry) { return values[linked.get(entry, -1)]; };
     sum_some_lists(ListSteps<Entries, decltype(load), Finish>{entries, load, finish}, rows.begin,
                    rows.size());
+#else
+    // A list's length is often guessed wrongly, and then the next one's is already unpacked.
+    static constexpr typename Array<Value>::Value kNothing{};
+    Range next = entries(rows.begin);
+    for (int32_t row = rows.begin; row < rows.end; ++row) {
+      const Range own = std::exchange(next, entries(row + 1));
+      typename Array<Value>::Value sum{};
+      for (int32_t entry = own.begin; entry < own.end; ++entry) {
+        // Choosing an address needs no branch, and most of a word lattice's holders are none.
+        const int32_t index = linked.decode(linked.fetch(entry), entry);
+        const uintptr_t places[2] = {
+            reinterpret_cast<uintptr_t>(&kNothing),
+            reinterpret_cast<uintptr_t>(values.data) + (static_cast<uint32_t>(index) * sizeof(Value))};
+        sum = sum + *reinterpret_cast<const Value*>(places[values.has(index)]);
+      }
+      finish(row, sum);
+    }
+#endif
   }
   template <class Value, class Finish>
   TORCHEXT_DEVICE void sum(const Links& links, Array<Value> values, const Finish& finish) const {
-    sum([&](int32_t row) { return links[row]; }, links.entries, values, finish);
+    if (links.ends.step == 0)
+      return sum([&](int32_t row) { return links[row]; }, links.entries, values, finish);
+    // Each row has one entry.
+    each([&](int32_t row) {
+      finish(row, typename Array<Value>::Value{} + values[links.entries.get(row, -1)]);
+    });
   }
 };
 
@@ -70,13 +97,6 @@ __global__ void __launch_bounds__(Tile::kRows)
     tiles_kernel(const __grid_constant__ Batch batch, Table table, const __grid_constant__ Step step) {
   run_tile(batch, table, step, blockIdx.x);
 }
-#else
-// As one function, so that the columns stay in registers.
-template <class Step>
-[[gnu::flatten]] void run_tiles(const Batch& batch, Table table, const Step step, int64_t begin,
-                                int64_t end) {
-  for (int64_t tile = begin; tile < end; ++tile) run_tile(batch, table, step, tile);
-}
 #endif
 
 template <class Step>
@@ -87,8 +107,12 @@ void for_tiles(const Batch& batch, Table table, [[maybe_unused]] Queue queue, co
 #ifdef __CUDACC__
   launch(tiles_kernel<Step>, {all_blocks(tiles), Tile::kRows}, queue, batch, table, step);
 #else
-  parallel_for(tiles, rows <= Tile::kRows ? tiles : 1,
-               [&](int64_t begin, int64_t end) { run_tiles(batch, table, step, begin, end); });
+  parallel_for(tiles, rows <= Tile::kRows ? tiles : 1, [&](int64_t begin, int64_t end) {
+    with_fast_shifts([&] {
+      const Step own = step;  // which no store can alias
+      for (int64_t tile = begin; tile < end; ++tile) run_tile(batch, table, own, tile);
+    });
+  });
 #endif
 }
 

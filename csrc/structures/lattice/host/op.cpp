@@ -89,13 +89,17 @@ void draft_graph(Call& call, HostDraft& draft, const Topology& graph, const Tens
   plan_sweeps(call, draft, levels, {{&level_count, 1}, level_count});
 }
 
-Tensor record_of(Call& call, HostDraft& draft) {
+// The fields of Record in torchext/structures/_record.py.
+using Prepared = std::tuple<Tensor, int64_t, int64_t, int64_t, int64_t>;
+
+Prepared record_of(Call& call, HostDraft& draft) {
   Tensor record;
   pack(call, draft, [&](int64_t words) {
     record = call.empty({words * int64_t{sizeof(uint32_t)}}, DType::kUInt8);
     return static_cast<uint32_t*>(record.data_ptr());
   });
-  return record;
+  const Facts facts = static_cast<const Header*>(record.data_ptr())->facts;
+  return {record, draft.rows(kStates), draft.rows(kEdges), draft.rows(kFrames), facts.pdf_count};
 }
 
 bool labels_are_pdfs(const FrameLists& lists) {
@@ -109,10 +113,10 @@ bool labels_are_pdfs(const FrameLists& lists) {
 }
 
 // `places` and `most_words` are what check() gave.
-Tensor prepare(int64_t states, const Tensor& sources, const Tensor& targets, const Tensor& words,
-               const Tensor& graph_scores, const Tensor& acoustic_scores, const Tensor& frame_ends,
-               const Tensor& pdfs, const OptionalTensor& phones, const OptionalTensor& labels, int64_t finals,
-               bool needs_model, const Tensor& places, int64_t most_words) {
+Prepared prepare(int64_t states, const Tensor& sources, const Tensor& targets, const Tensor& words,
+                 const Tensor& graph_scores, const Tensor& acoustic_scores, const Tensor& frame_ends,
+                 const Tensor& pdfs, const OptionalTensor& phones, const OptionalTensor& labels,
+                 int64_t finals, bool needs_model, const Tensor& places, int64_t most_words) {
   Call call(sources, "sources");
   const Topology graph =
       view_topology(call, states, sources, targets, words, ints(call, frame_ends, "frame_ends"));
@@ -130,10 +134,10 @@ Tensor prepare(int64_t states, const Tensor& sources, const Tensor& targets, con
 }
 
 // `names` is [3, n]: the model, the phone and whether it is silence, for each name that units use.
-Tensor prepare_words(int64_t states, const Tensor& sources, const Tensor& targets, const Tensor& words,
-                     const Tensor& graph_scores, const Tensor& acoustic_scores, const Tensor& unit_ends,
-                     const Tensor& unit_names, const Tensor& unit_frames, const Tensor& names,
-                     const Tensor& state_ends, const Tensor& matrix_starts, const Tensor& senones) {
+Prepared prepare_words(int64_t states, const Tensor& sources, const Tensor& targets, const Tensor& words,
+                       const Tensor& graph_scores, const Tensor& acoustic_scores, const Tensor& unit_ends,
+                       const Tensor& unit_names, const Tensor& unit_frames, const Tensor& names,
+                       const Tensor& state_ends, const Tensor& matrix_starts, const Tensor& senones) {
   Call call(sources, "sources");
   const Span named = ints(call, names, "names");
   const size_t count = named.size() / 3;
@@ -167,10 +171,10 @@ TORCHEXT_OPERATORS(
      TORCH_BOX(torchext::lattice::check)},
     {"_lattice_prepare(int num_states, Tensor sources, Tensor targets, Tensor words, Tensor graph_scores, "
      "Tensor acoustic_scores, Tensor frame_ends, Tensor pdfs, Tensor? phones, Tensor? labels, "
-     "int num_finals, bool needs_model, Tensor places, int most_words) -> Tensor",
+     "int num_finals, bool needs_model, Tensor places, int most_words) -> (Tensor, int, int, int, int)",
      TORCH_BOX(torchext::lattice::prepare)},
     {"_lattice_prepare_words(int num_states, Tensor sources, Tensor targets, Tensor words, "
      "Tensor graph_scores, Tensor acoustic_scores, Tensor unit_ends, "
      "Tensor unit_names, Tensor unit_frames, Tensor names, Tensor state_ends, Tensor matrix_starts, "
-     "Tensor senones) -> Tensor",
+     "Tensor senones) -> (Tensor, int, int, int, int)",
      TORCH_BOX(torchext::lattice::prepare_words)})

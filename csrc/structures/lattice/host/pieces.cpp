@@ -1,10 +1,12 @@
 // Finds the pieces that a lattice's edges share.
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "core/errors.h"
 #include "parallel/algorithms.h"
 #include "structures/lattice/host/prepare.h"
+#include "structures/lattice/shifts.h"
 
 namespace torchext::lattice {
 namespace {
@@ -13,14 +15,6 @@ namespace {
 // determinized lattices the pieces and the links to them come to a quarter of the edge-frames.
 constexpr int32_t kPieceFrames = 16;
 
-// An unrelated odd number for each position in a piece.
-constexpr auto kWeights = [] {
-  std::array<uint32_t, kPieceFrames> weights{};
-  uint64_t state = 1;
-  for (uint32_t& weight : weights) weight = static_cast<uint32_t>((state *= 0xd1342543de82ef95) >> 32) | 1;
-  return weights;
-}();
-
 // The entries [first, first + length) of the frame lists, from `frame` on.
 struct Stretch {
   int32_t frame;
@@ -28,18 +22,43 @@ struct Stretch {
   int32_t length;
 };
 
-uint64_t hash_of(const Stretch& stretch, const FrameLists& lists) {
-  // Independent products, which the compiler vectorises.
-  const auto weighed = [&](Span values) {
-    uint32_t sum = 0;
-    for (int32_t i = 0; i < stretch.length && !values.empty(); ++i) {
-      sum += static_cast<uint32_t>(values[stretch.first + i]) * kWeights[i];
+// A piece's worth of one list, with zeros after the stretch. Work on it needs no branch on the length.
+struct Lanes {
+  std::array<uint32_t, kPieceFrames> values{};
+
+  Lanes(Span list, const Stretch& stretch) {
+    if (list.empty()) return;
+    if (stretch.first + kPieceFrames > std::ssize(list)) {
+      std::copy_n(&list[stretch.first], stretch.length, values.begin());
+      return;
     }
+    const int32_t* from = &list[stretch.first];
+#pragma GCC unroll 1
+    for (int32_t i = 0; i < kPieceFrames; ++i)
+      values[i] = from[i] & -static_cast<int32_t>(i < stretch.length);
+  }
+
+  uint32_t hash() const {
+    // An unrelated odd number for each position.
+    static constexpr auto kWeights = [] {
+      std::array<uint32_t, kPieceFrames> weights{};
+      uint64_t state = 1;
+      for (uint32_t& weight : weights)
+        weight = static_cast<uint32_t>((state *= 0xd1342543de82ef95) >> 32) | 1;
+      return weights;
+    }();
+    uint32_t sum = 0;
+#pragma GCC unroll 1
+    for (int32_t i = 0; i < kPieceFrames; ++i) sum += values[i] * kWeights[i];
     return sum;
-  };
-  // A label tells its phone.
-  const uint32_t sum =
-      weighed(lists.pdfs) + std::rotl(weighed(lists.labels.empty() ? lists.phones : lists.labels), 13);
+  }
+};
+
+uint64_t hash_of(const Stretch& stretch, const FrameLists& lists) {
+  // A label tells its pdf and phone.
+  uint32_t sum = Lanes(lists.labels.empty() ? lists.pdfs : lists.labels, stretch).hash() + stretch.length;
+  if (lists.labels.empty() && !lists.phones.empty())
+    sum += std::rotl(Lanes(lists.phones, stretch).hash(), 13);
   return sum | (static_cast<uint64_t>(stretch.frame) << 32U);
 }
 
@@ -71,44 +90,63 @@ void list_strays(HostDraft& draft, const Topology& graph, const FrameLists& list
   add(kStrayLabel, [&](auto stray) { return entry_of(lists.labels, stray.second); });
 }
 
-// Claims that are made a stretch at a time, and their labels.
-struct ClaimLists {
-  const FrameLists& lists;
-  Array<int32_t> frames;
-  Array<int32_t> pdfs;
-  Array<int32_t> phones;
-  Array<int32_t> labels;
-
-  ClaimLists(Workspace& work, const FrameLists& frame_lists, int32_t count)
-      : lists(frame_lists),
-        frames(work.filled<int32_t>(count, 0xff)),
-        pdfs(work.filled<int32_t>(count, 0)),
-        phones(work.filled<int32_t>(lists.phones.empty() ? 0 : count, 0)),
-        labels(work.filled<int32_t>(lists.labels.empty() ? 0 : count, 0)) {}
-
-  void set(int32_t claim, const Stretch& stretch) const {
-    for (int32_t i = 0; i < stretch.length; ++i) frames.data[claim + i] = stretch.frame + i;
-    const auto copy = [&](Span from, Array<int32_t> to) {
-      for (int32_t i = 0; i < stretch.length && to.size > 0; ++i)
-        to.data[claim + i] = from[stretch.first + i];
-    };
-    copy(lists.pdfs, pdfs);
-    copy(lists.phones, phones);
-    copy(lists.labels, labels);
+// For a lattice whose edges have at most one frame.
+void link_edges(HostDraft& draft, const Topology& graph, const FrameLists& lists) {
+  const int32_t edges = draft.rows(kEdges);
+  const Array<int32_t> frames = draft.work.scratch<int32_t>(edges);
+  for (int32_t edge = 0; edge < edges; ++edge) {
+    const Stretch placed = placed_part(draft, graph, edge);
+    frames.data[edge] = placed.length > 0 ? placed.frame : -1;
   }
-};
+  const auto by_edge = [&](Span list) {
+    const Array<int32_t> values = draft.work.scratch<int32_t>(list.empty() ? 0 : edges);
+    for (int32_t edge = 0; edge < values.size; ++edge) {
+      values.data[edge] = list[larger(graph.frame_ends[edge] - 1, 0)];
+    }
+    return values;
+  };
+  draft.set(kEdgeLabel, kEdges, by_edge(lists.labels));
+  link_single_frames(draft.work, draft, {frames, by_edge(lists.pdfs), by_edge(lists.phones)});
+}
+
+// Gives each slot a claim. Most repeat a recent one, which is looked up so that there are fewer to sort.
+Claims claim_cells(Workspace& work, std::span<const Stretch> pieces, const FrameLists& lists,
+                   Array<int32_t> slots) {
+  const size_t mask = std::min<size_t>(std::bit_ceil<size_t>(slots.size), size_t{1} << 14U) - 1;
+  int32_t* recent = work.filled<int32_t>(static_cast<int64_t>(mask) + 1, 0).data;
+  auto* frames = work.allocate<int32_t>(slots.size);
+  auto* pdfs = work.allocate<int32_t>(slots.size);
+  auto* phones = work.allocate<int32_t>(slots.size);
+  int32_t count = 0;
+  for (const Stretch piece : pieces) {
+    for (int32_t i = 0; i < piece.length; ++i) {
+      const int32_t frame = frames[count] = piece.frame + i;
+      const int32_t pdf = pdfs[count] = lists.pdfs[piece.first + i];
+      const int32_t phone = phones[count] = entry_of(lists.phones, piece.first + i);
+      int32_t& claim = recent[((static_cast<size_t>(pdf) * 37) + frame) & mask];
+      const bool differs = ((frames[claim] ^ frame) | (pdfs[claim] ^ pdf) | (phones[claim] ^ phone)) != 0;
+      *slots.data++ = claim = differs ? count : claim;
+      count += claim == count ? 1 : 0;
+    }
+  }
+  return {{frames, count}, {pdfs, count}, {phones, lists.phones.empty() ? 0 : count}};
+}
 
 // Lists each edge's pieces, and returns the stretch at which each was first seen.
 std::vector<Stretch> share_stretches(HostDraft& draft, const Topology& graph, const FrameLists& lists) {
   const size_t edges = graph.sources.size();
   const size_t most_uses = std::min(lists.pdfs.size(), (lists.pdfs.size() / kPieceFrames) + (2 * edges));
   const auto same = [&](const Stretch& a, const Stretch& b) {
-    const auto equal = [&](Span values) {
-      return values.empty() ||
-             std::memcmp(&values[a.first], &values[b.first], a.length * sizeof(int32_t)) == 0;
-    };
-    return a.frame == b.frame && a.length == b.length && equal(lists.labels) && equal(lists.pdfs) &&
-           equal(lists.phones);
+    if (a.frame != b.frame || a.length != b.length) return false;
+    uint32_t any = 0;
+    for (const Span list : {lists.pdfs, lists.phones, lists.labels}) {
+      if (list.empty()) continue;
+      const Lanes first(list, a);
+      const Lanes second(list, b);
+#pragma GCC unroll 1
+      for (int32_t i = 0; i < kPieceFrames; ++i) any |= first.values[i] ^ second.values[i];
+    }
+    return any == 0;
   };
   Numbering<Stretch> distinct(most_uses);
   const Array<int32_t> use_ends = draft.add(kEdgeUseEnd, kEdges, std::ssize(graph.sources));
@@ -147,25 +185,31 @@ void list_pieces(HostDraft& draft, const Topology& graph, const FrameLists& list
   bool single_frames = true;
   for (int32_t edge = 0; edge < edges && single_frames; ++edge) single_frames = graph.duration(edge) <= 1;
   if (single_frames) {
-    const ClaimLists claims(work, lists, edges);
-    for (int32_t edge = 0; edge < edges; ++edge) claims.set(edge, placed_part(draft, graph, edge));
-    if (!lists.labels.empty()) draft.set(kEdgeLabel, kEdges, claims.labels);
-    link_single_frames(work, draft, {claims.frames, claims.pdfs, claims.phones});
+    link_edges(draft, graph, lists);
     return;
   }
 
-  const std::vector<Stretch> pieces = share_stretches(draft, graph, lists);
+  const std::vector<Stretch> pieces = with_fast_shifts([&] { return share_stretches(draft, graph, lists); });
   const Array<int32_t> sizes = draft.add(kPieceSlotEnd, kPieces, std::ssize(pieces));
   std::ranges::transform(pieces, sizes.data, &Stretch::length);
   const Lists slots = lists_of(work, sizes);
-  const ClaimLists claims(work, lists, slots.total);
-  for (int32_t piece = 0; piece < sizes.size; ++piece) claims.set(slots[piece].begin, pieces[piece]);
-  const Cells cells = list_cells(work, draft, {claims.frames, claims.pdfs, claims.phones});
-  name_lists(work, slots, cells.claims);
-  draft.put(kSlotCell, kSlots, cells.of_claim);
-  draft.set(kSlotLabel, kSlots, claims.labels);
-  draft.set(kCellHolderEnd, kCells, cells.ends);
-  draft.put(kHolderPiece, kHolders, cells.claims);
+  const Array<int32_t> slot_cells = draft.add(kSlotCell, kSlots, slots.total);
+  const Cells cells = list_cells(work, draft, claim_cells(work, pieces, lists, slot_cells));
+  for (int32_t slot = 0; slot < slots.total; ++slot)
+    slot_cells.data[slot] = cells.of_claim[slot_cells.data[slot]];
+  const Grouping holders = group_by(work, indices_of(slot_cells), draft.rows(kCells));
+  name_lists(work, slots, holders.members);
+  draft.set(kCellHolderEnd, kCells, holders.lists.ends);
+  draft.put(kHolderPiece, kHolders, holders.members);
+  if (!lists.labels.empty()) {
+    // Each piece overwrites the zeros after the one before.
+    int32_t* to = work.allocate<int32_t>(int64_t{slots.total} + kPieceFrames);
+    draft.set(kSlotLabel, kSlots, {to, slots.total});
+    for (const Stretch piece : pieces) {
+      std::memcpy(std::exchange(to, to + piece.length), Lanes(lists.labels, piece).values.data(),
+                  sizeof(Lanes));
+    }
+  }
   list_users(draft);
 }
 
