@@ -2,12 +2,11 @@
 
 from torchext._ops.autograd import needs_gradient, unsupported_gradient
 from torchext._ops.errors import InputError, naming_items
-from torchext._ops.operators import composite, discrete, host_operator, native, publish
+from torchext._ops.operators import composite, host_operator, native, publish
 
 __all__ = [
     "InputError",
     "composite",
-    "discrete",
     "host_operator",
     "naming_items",
     "native",

@@ -33,12 +33,6 @@ class Operator(Protocol[Result]):
         """Decorates the formula that returns the gradients of `inputs`, as `Derivative` describes it."""
 
 
-def _raise_clearly(raised: Exception, schema: Schema, args: tuple[Any, ...]) -> NoReturn:
-    if error := native_error(raised) or schema.wrong_type(args):
-        raise error from None
-    raise raised
-
-
 def _operator(schema: Schema, kernel: Callable[..., Any]) -> Operator[Any]:
     """`kernel` computes it with no autograd. These are closures, since in a small call attributes count."""
     traceable, tensors, lists = schema.operator, schema.tensors, schema.lists
@@ -50,7 +44,9 @@ def _operator(schema: Schema, kernel: Callable[..., Any]) -> Operator[Any]:
             with _AutoDispatchBelowAutograd():  # the program keeps the overload that has autograd
                 return traceable(*args)
         except (RuntimeError, ValueError) as raised:
-            _raise_clearly(raised, schema, args)
+            if error := native_error(raised) or schema.wrong_type(args):
+                raise error from None
+            raise
 
     derivative = Derivative(schema, run)
 
@@ -129,25 +125,6 @@ def native(fake: Callable[..., Result]) -> Operator[Result]:
     The fake kernel's parameters are those of the schema that it needs, in any order.
     """
     return _operator(*_from_cpp(fake.__name__, fake))
-
-
-def discrete(fake: Callable[..., Result]) -> Callable[..., Result]:
-    """As `native`, for an operator whose results are all integers, and which so need not pay for autograd."""
-    schema, kernel = _from_cpp(fake.__name__, fake)
-    traceable = schema.operator
-    LIBRARY.impl(schema.name, torch.library.fallthrough_kernel, "Autograd")
-
-    def call(*args: Any, **keywords: Any) -> Any:
-        if keywords:
-            args = schema.in_order(args, keywords)
-        if is_compiling():
-            return traceable(*args)
-        try:
-            return kernel(*args)
-        except (RuntimeError, ValueError) as raised:
-            _raise_clearly(raised, schema, args)
-
-    return call
 
 
 def host_operator(name: str) -> Operator[Any]:
