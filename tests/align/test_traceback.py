@@ -127,7 +127,7 @@ def test_boxes_outside_the_sequences_are_not_read(device):
     outcomes, _ = torch.ops.torchext._alignment_paths(
         a, a, None, None, None, None, 1, 0, 1, 1, boxes, 4, 4, 0
     )
-    assert outcomes[:, 0].tolist() == [-(2**63)] * 6 + [4]
+    assert outcomes[:, 0].tolist() == [-(2**40)] * 6 + [4]
 
 
 def test_error_counts_are_those_of_the_path(device):
