@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._ops import discrete, publish
+from torchext._ops import native, publish
 from torchext.align._arguments import SPEECH_NAMES, Device, Lengths, Pairs, Sequences, plain
 from torchext.align._scores import edit_distance, pair_count
 from torchext.align._words import Vocabulary, in_order, spelling
@@ -23,7 +23,7 @@ class ErrorCounts(NamedTuple):
     deletions: Tensor
 
 
-@discrete
+@native
 def _error_counts(hypotheses: Tensor, references: Tensor) -> Tensor:
     return hypotheses.new_empty((3, pair_count(hypotheses, references)), dtype=torch.int64)
 

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchext._ops import discrete
+from torchext._ops import native
 from torchext.align._arguments import Inputs
 
 Table = NDArray[np.int64]
@@ -21,7 +21,7 @@ _BOX_CELLS = 2**26
 _BATCH_CELLS = 2**28
 
 
-@discrete
+@native
 def _alignment_paths() -> tuple[Tensor, Tensor]:
     raise RuntimeError("traceback returns Python objects, and cannot be compiled")
 

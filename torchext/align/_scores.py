@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchext._ops import discrete, publish
+from torchext._ops import native, publish
 from torchext.align._arguments import Device, Lengths, Matrix, Pairs, Sequences, costs, plain, substitutions
 
 #: The native operator's modes. The last is edit distance whose errors speak of hypotheses and references.
@@ -17,12 +17,12 @@ def pair_count(a: Tensor, b: Tensor) -> Any:
     return b.shape[0] if a.shape[0] == 1 else a.shape[0]
 
 
-@discrete
+@native
 def _alignment_scores(a: Tensor, b: Tensor, all_pairs: bool) -> Tensor:
     return a.new_empty((a.shape[0], b.shape[0]) if all_pairs else (pair_count(a, b),), dtype=torch.int64)
 
 
-@discrete
+@native
 def _unit_distances(a: Tensor, b: Tensor) -> Tensor:
     return a.new_empty((pair_count(a, b),), dtype=torch.int64)
 
