@@ -18,7 +18,7 @@ from torch import Tensor
 from benchmarks import _lattice_workloads as workloads
 from benchmarks._lattice_workloads import PDFS, Workload
 from benchmarks.harness import Bench, Work, check, peak_bytes, processor_time
-from torchext import Alignment, LatticeBatch, WordLatticeBatch, io, lattice
+from torchext import Alignment, Lattice, LatticeBatch, WordLattice, WordLatticeBatch, io, lattice
 
 Loss = Callable[[Tensor, Any, Alignment], Tensor]
 SMBR: Loss = functools.partial(lattice.smbr_loss, acoustic_scale=0.1)
@@ -35,6 +35,9 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 class Problem:
     """A batch on the device, with random logits."""
+
+    #: Copies the lattices without what was prepared for them, and returns the call that batches the copies.
+    unprepared: Callable[[], Work] | None = None
 
     def __init__(
         self, bench: Bench, batch: Callable[[int], Any], alignments: list[Alignment], dtype: torch.dtype
@@ -96,6 +99,9 @@ class Problem:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # as in a DataLoader's worker
         figures = {"collate_us": processor_time(collate, 3)}
+        if self.unprepared is not None:
+            fresh = [self.unprepared(), self.unprepared()]
+            figures["first_collate_us"] = processor_time(lambda: fresh.pop()(), len(fresh))
         torch.set_num_threads(threads)
         batch = collate()
         figures["megabytes"] = sum(tensor.nbytes for tensor in batch.tensors()) / 1e6
@@ -132,6 +138,9 @@ def measure_losses(bench: Bench, name: str, work: Workload, targets: dict[torch.
         if dtype == torch.float32:
             if name != "frames":
                 problem.measure(f"smbr+ce+prior {label}", smoothed, target and 1.25)
+            problem.unprepared = lambda: functools.partial(
+                LatticeBatch.from_lattices, [Lattice(item._arrays) for item in work.items]
+            )
             problem.measure_batching(f"batching {name}")
 
 
@@ -227,6 +236,9 @@ def run(bench: Bench) -> None:
         bench, lambda count: WordLatticeBatch.from_lattices(items[:count], hmms), alignments, float32
     )
     words.measure("align+smbr cards float32", aligned_smbr, 1.0)
+    words.unprepared = lambda: functools.partial(
+        WordLatticeBatch.from_lattices, [WordLattice(item._arrays, item.symbols) for item in items], hmms
+    )
     words.measure_batching("batching cards")
 
     if not bench.on_gpu:

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -105,23 +106,27 @@ def test_storing(store):
 
 
 def test_version_1_of_the_stored_form_opens():
-    """Users' files hold exactly these names and types, under the class's public name."""
-    ints = {
-        "sources": [0],
-        "targets": [1],
-        "words": [7],
-        "frame_ends": [2],
-        "pdfs": [3, 4],
-        "labels": [9, 10],
-    }
-    state = {name: torch.tensor(values, dtype=torch.int32) for name, values in ints.items()}
-    state |= {name: torch.tensor([-1.5], dtype=torch.float64) for name in ("graph_scores", "acoustic_scores")}
-    item = pickle.loads(b"\x80\x02ctorchext\nLattice\n)\x81.")
-    item.__setstate__(state | {"version": 1, "num_states": 2, "phones": None, "num_finals": 1})
-    assert content(item) == [2, 2, [[3, 4]], None, [0], [1], [7], [-1.5], [-1.5]]
-    alignment = pickle.loads(b"\x80\x02ctorchext\nAlignment\n)\x81.")
-    alignment.__setstate__({"version": 1, "pdfs": torch.tensor([3]), "phones": None})
-    assert alignment.pdfs.tolist() == [3]
+    """The first release wrote this file."""
+    stored = torch.load(Path(__file__).with_name("version-1.pt"), weights_only=True)
+    pdfs, phones = [[0, 0, 1], [2, 2, 1], [3]], [[1, 1, 2], [3, 3, 2], [4]]
+    edges = [0, 0, 1], [1, 1, 2], [7, 8, 9], [-1, -0.5, 0], [-2, -3, -4]
+    assert content(stored["built"]) == [4, 3, pdfs, phones, *edges]
+    read = LatticeBatch.from_lattices([stored["read"]])[0]
+    assert content(read) == [3, 3, [[2, 3], [8]], None, [0, 1], [1, 2], [5, 0], [-1.5, -0.25], [-2.5, -0.5]]
+    assert (read._arrays.labels.tolist(), read._arrays.num_finals, read._arrays.needs_model) == (
+        [3, 4, 9],
+        1,
+        False,
+    )
+    words = stored["words"]
+    assert (words.units, words.symbols, words.header["lmscale"]) == ([[("a", 3)]], ["!NULL", "GO"], 2)
+    assert [x.item() for x in (words.graph_scores, words.acoustic_scores, words.pronunciation_scores)] == [
+        -1,
+        -5,
+        -0.5,
+    ]
+    assert stored["alignment"].pdfs.tolist() == [[0, 1], [3, -100]]
+    assert stored["alignment"].phones.tolist() == [[1, 2], [4, -100]]
 
 
 def test_another_version_raises():
