@@ -23,6 +23,8 @@ from torchext.lattice import smbr_loss
 
 FEATURES = 40
 WORKERS = (1, 2, 3, 4, 6, 8, 12, 15)
+# With these, PyTorch's own way of sending a batch is timed too.
+COMPARED = (1, 3)
 # More workers are not tried once the GPU is busy for this share of the time.
 BUSY = 0.95
 # So many batches are timed, rounded up to whole rounds of the workers.
@@ -225,7 +227,7 @@ def measure_workers(bench: Bench, name: str, dataset: LatticeDataset, work: Work
                     del steps[kind]
                     drain(batches, workers)
         del batches
-        if workers in (1, 3):
+        if workers in COMPARED:
             batches = batches_of(
                 dataset, workers, bench.device, lambda items: PlainBatch(**vars(collate(items)))
             )

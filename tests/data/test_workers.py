@@ -1,6 +1,7 @@
 """Ranks and workers."""
 
 import io
+import multiprocessing
 import pickle
 from multiprocessing.reduction import ForkingPickler
 
@@ -9,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests.data.corpus import FRAMES, dataset
-from torchext.data import BucketSampler, collate
+from torchext.data import Batch, BucketSampler, collate
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 
@@ -31,6 +32,30 @@ def test_each_utterance_is_read_once(tmp_path, world_size, workers):
     batches = [batch for step in zip(*ranks, strict=True) for batch in step]
     assert sorted(key for batch in batches for key in batch.keys) == list(FRAMES)
     assert {batch.features.shape for batch in batches if not batch.keys} == {(0, FRAMES["u0"], 2)}
+
+
+def numbered(numbers):
+    (number,) = numbers
+    return Batch([], torch.full([1000 + 7 * number], number), torch.tensor([number]), None, None)
+
+
+def test_a_workers_memory_is_used_again_only_once_nothing_refers_to_it(monkeypatch):
+    def noting(size):
+        made.value += 1
+        return share(size)
+
+    made, share = multiprocessing.get_context("fork").Value("i"), torch.Tensor.share_memory_
+    monkeypatch.setattr(torch.Tensor, "share_memory_", noting)
+    loader = DataLoader(range(60), collate_fn=numbered, num_workers=1, multiprocessing_context="fork")
+    kept = {}
+    for number, batch in enumerate(loader):
+        assert batch.features.tolist() == [number] * (1000 + 7 * number)
+        if number % 10 == 0:
+            kept[number] = batch.features[5:9].numpy() if number % 20 else batch.lengths.expand(4)
+    assert {number: values.tolist() for number, values in kept.items()} == {
+        n: [n] * 4 for n in range(0, 60, 10)
+    }
+    assert len(kept) < made.value < 40
 
 
 def extras():

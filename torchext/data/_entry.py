@@ -29,7 +29,7 @@ Build = Callable[[BinaryIO], bytes]
 ALIGNMENT = 16
 _TRAILER = struct.Struct("<QI")
 # By path and inode. A mapping lasts while a record of it is in use, and holds no descriptor.
-_mappings: "weakref.WeakValueDictionary[tuple[Path, int], Bytes]" = weakref.WeakValueDictionary()
+_mappings: "weakref.WeakValueDictionary[tuple[str, int], Bytes]" = weakref.WeakValueDictionary()
 
 
 class CannotWrite(OSError):
@@ -44,33 +44,37 @@ def cannot_write(folder: object, error: OSError, remedy: str = "cache_dir or TOR
 class Entry:
     """Holds no open file, so that any process can use it."""
 
-    def __init__(self, path: Path, begin: int) -> None:
+    def __init__(self, path: str, begin: int) -> None:
         self._path, self._begin = path, begin
 
     def __deepcopy__(self, memo: object) -> "Entry":
         return self  # a temporary file lasts as long as this very object
 
-    def record(self, start: int, size: int, checksum: int) -> Bytes | None:
-        """A record, mapped into memory. None if it is missing or damaged."""
-        start += self._begin
+    def record(self, start: int, size: int, checksum: int, mapped: bool) -> Bytes | None:
+        """A record, mapped into memory or else a copy. None if it is missing or damaged."""
         try:
-            status = os.stat(self._path)
-            if start + size > status.st_size:
-                return None
-            record = self._map(status, start, size)
+            record = (self._map if mapped else self._read)(self._begin + start, size)
         except OSError:
             return None
         return record if len(record) == size and zlib.crc32(record.data) == checksum else None
 
-    def _map(self, status: os.stat_result, start: int, size: int) -> Bytes:
+    def _read(self, start: int, size: int) -> Bytes:
+        record = np.empty(size, np.uint8)
+        with open(self._path, "rb") as file:
+            file.seek(start)
+            return record[: file.readinto(record.data)]
+
+    def _map(self, start: int, size: int) -> Bytes:
+        status = os.stat(self._path)
+        # Touching a mapping past the end of its file would end the process.
+        if start + size > status.st_size:
+            return np.empty(0, np.uint8)
         whole = _mappings.get((self._path, status.st_ino))
         if whole is None:
             try:
-                mapped = torch.from_file(
-                    str(self._path), False, status.st_size, dtype=torch.uint8, device="cpu"
-                )
+                mapped = torch.from_file(self._path, False, status.st_size, dtype=torch.uint8, device="cpu")
             except RuntimeError:  # Linux refuses a private mapping that is larger than its memory.
-                return np.fromfile(self._path, np.uint8, size, offset=start)
+                return self._read(start, size)
             whole = _mappings[self._path, status.st_ino] = mapped.numpy()
         return whole[start : start + size]
 
@@ -90,7 +94,7 @@ def load(path: Path) -> tuple[Entry, bytes] | None:
             file.seek(start)
             index = file.read(end - start)
             if zlib.crc32(index, zlib.crc32(header)) == checksum:
-                return Entry(path, len(header)), index
+                return Entry(str(path), len(header)), index
     return None
 
 
@@ -108,7 +112,7 @@ def write(path: Path, about: object, build: Build, **remedy: str) -> tuple[Entry
         if error.filename == str(path):
             raise cannot_write(path.parent, error, **remedy) from None
         raise
-    return Entry(path, len(header)), index
+    return Entry(str(path), len(header)), index
 
 
 def write_temporary(build: Build) -> tuple[Entry, bytes]:

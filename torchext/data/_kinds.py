@@ -1,6 +1,7 @@
 """Features, lattices and alignments: how each is parsed, and turned into a record of bytes and back."""
 
 import hashlib
+import struct
 from collections import defaultdict
 from typing import Any, NamedTuple, Protocol
 
@@ -28,6 +29,8 @@ class Kind(Protocol):
     purpose: str
     #: Whether a record is worth keeping even where the source can be read at any byte.
     prepared: bool
+    #: Whether `decode` may get the cache's own memory. Users change features in place, and so must not.
+    mapped: bool
 
     def parse(self, parser: Parser, part: str | None) -> Any: ...
 
@@ -36,12 +39,23 @@ class Kind(Protocol):
     def decode(self, size: Size, record: Bytes) -> Any: ...
 
 
+def plain_matrix(path: str, offset: int, size: Size) -> Tensor | None:
+    """The matrix at `offset`, if it is whole, binary, float32 and of this size: then it needs no parser."""
+    head = struct.pack("<5sbibi", b"\0BFM ", 4, size.frames, 4, size.width)
+    with open(path, "rb", buffering=0) as file:
+        file.seek(offset)
+        if file.read(len(head)) != head:
+            return None
+        values = np.empty(size, np.float32)
+        return torch.from_numpy(values) if file.readinto(values.data) == values.nbytes else None
+
+
 def _bytes(tensor: Tensor) -> Bytes:
     return tensor.numpy().reshape(-1).view(np.uint8)
 
 
 class Matrices:
-    purpose, prepared = "features", False
+    purpose, prepared, mapped = "features", False, False
 
     def parse(self, parser: Parser, part: str | None) -> Tensor:
         return parse_matrix(parser, part).float()
@@ -50,12 +64,11 @@ class Matrices:
         return Size(*value.shape), _bytes(value)
 
     def decode(self, size: Size, record: Bytes) -> Tensor:
-        # A copy, since users change features in place.
-        return torch.from_numpy(record.view(np.float32).reshape(size).copy())
+        return torch.from_numpy(record.view(np.float32).reshape(size))
 
 
 class _Labelled:
-    prepared = True
+    prepared, mapped = True, False
 
     def __init__(self, model: TransitionModel | None) -> None:
         self._model = model
@@ -97,6 +110,8 @@ def has_finite_path(arrays: Any) -> bool:
 
 
 class Lattices(_Labelled):
+    mapped = True
+
     def parse(self, parser: Parser, part: str | None) -> Lattice:
         return parse_lattice(self._model, parser, part)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from torchext.data._cache import Cache
 from torchext.data._entry import ALIGNMENT, Bytes, CannotWrite, Entry, write_temporary
-from torchext.data._kinds import Kind, Size
+from torchext.data._kinds import Kind, Size, plain_matrix
 from torchext.data._stamps import Stamp, changed, require_unchanged, settled_stamps, stamp
 from torchext.io._lines import decode, encode
 from torchext.io._streams import File, Origin
@@ -193,13 +193,17 @@ class Part:
     def read(self, row: int, key: str) -> Any:
         offset, frames, width, *place = self.rows[row].item()
         if self._recorded:
-            record = self._record(row, place)
+            record = self._record(row, (*place, self._kind.mapped))
             if record is not None:
                 return self._kind.decode(Size(frames, width), record)
         location = self._source[row] if isinstance(self._source, Lines) else Location(self._source, offset)
+        value = None
+        if self.rereadable and not self._kind.prepared:
+            value = plain_matrix(location.origin.name, offset, Size(frames, width))
         try:
-            with Visitor() as visitor:
-                value = visitor.read(key, location, self._kind.parse)
+            if value is None:
+                with Visitor() as visitor:
+                    value = visitor.read(key, location, self._kind.parse)
         except FormatError:
             if self._is_touched(row):
                 raise changed(self.name(row)) from None
@@ -221,7 +225,7 @@ class Part:
             raise changed(name)
         return now != old
 
-    def _record(self, row: int, place: list[int]) -> Bytes | None:
+    def _record(self, row: int, place: tuple[Any, ...]) -> Bytes | None:
         """None if the cache has since become unusable, and the source serves."""
         assert self._entry is not None
         if not self._is_touched(row) and (record := self._entry.record(*place)) is not None:
