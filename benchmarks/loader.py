@@ -25,8 +25,8 @@ FEATURES = 40
 WORKERS = (1, 2, 3, 4, 6, 8, 12, 15)
 # With these, PyTorch's own way of sending a batch is timed too.
 COMPARED = (1, 3)
-# More workers are not tried once the GPU is busy for this share of the time.
-BUSY = 0.95
+# More than ALWAYS workers are not tried once the GPU is busy for this share of the time.
+BUSY, ALWAYS = 0.95, 3
 # So many batches are timed, rounded up to whole rounds of the workers.
 TIMED_BATCHES = 36
 INDEXED_UTTERANCES = 10_000
@@ -212,7 +212,7 @@ def measure_workers(bench: Bench, name: str, dataset: LatticeDataset, work: Work
 
     for workers in (count for count in WORKERS if count <= (os.cpu_count() or 1)):
         row = f"{name}, workers: {workers}"
-        if not bench.wants(row) or (workers > 3 and not steps):
+        if not bench.wants(row) or (workers > ALWAYS and not steps):
             continue
         batches = batches_of(dataset, workers, bench.device)
         check_batch(next(batches), work)
@@ -223,9 +223,9 @@ def measure_workers(bench: Bench, name: str, dataset: LatticeDataset, work: Work
             # Far from keeping up, the share follows from the rate.
             if alone / seconds > 0.5 or workers == WORKERS[-1]:
                 figures[f"{kind}_busy"] = alone / seconds_a_batch(bench, batches, workers, step)
-                if figures[f"{kind}_busy"] >= BUSY:
+                if figures[f"{kind}_busy"] >= BUSY and workers >= ALWAYS:
                     del steps[kind]
-                    drain(batches, workers)
+                drain(batches, workers)
         del batches
         if workers in COMPARED:
             batches = batches_of(

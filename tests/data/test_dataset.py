@@ -189,6 +189,20 @@ def test_keys_are_bytes_and_items_are_the_callers_own(tmp_path):
         assert found.keys == ["caf\udce9", "a\u2028b"] and found[0].features.sum() == 4 + changed.sum()
 
 
+def test_a_loader_reads_in_any_order_and_through_a_subclass(tmp_path):
+    class Louder(LatticeDataset):
+        def __getitem__(self, index):
+            item = super().__getitem__(index)
+            return replace(item, features=2 * item.features)
+
+    path, order = write(tmp_path, "features", text=True), [5, 0, 7, 7, 1, -2]
+    for kind, gain in ((LatticeDataset, 1), (Louder, 2)):
+        found = kind(path, None, None, None, cache_dir=tmp_path)
+        (items,) = DataLoader(found, batch_sampler=[order], collate_fn=list)
+        expected = [(gain * features(found.lengths[index])).tolist() for index in order]
+        assert [item.features.tolist() for item in items] == expected
+
+
 def test_another_default_device(tmp_path):
     with torch.device("meta"):
         found = dataset(tmp_path)

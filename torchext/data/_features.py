@@ -87,7 +87,10 @@ class _Separate:
     def select(self, keys: list[str]) -> None:
         self.sizes = {}
 
-    def read(self, position: int, key: str) -> Tensor:
+    def read(self, positions: list[int], keys: list[str]) -> list[Tensor]:
+        return list(map(self._read, keys))
+
+    def _read(self, key: str) -> Tensor:
         if key in self._stamps and stamp(self._items[key])[:2] != self._stamps[key]:
             raise changed(self._items[key])
         return torch.from_numpy(np.array(_matrix(self._items[key], key, True), np.float32, order="C"))

@@ -17,7 +17,7 @@ from torchext.data._kinds import Kind, Size
 from torchext.data._part import UNREAD, Access, Lines, Part
 from torchext.io._sources import Table
 from torchext.io._streams import Command, File, Origin
-from torchext.io._tables import Location, parsing, read_location, tolerating
+from torchext.io._tables import Location, Visitor, parsing, read_location, tolerating
 
 # An scp is cut between files into parts of at least so many lines, for threads and ranks to share.
 _PART_LINES = 1000
@@ -115,6 +115,7 @@ class Index:
         self._selected = np.array([self._places[key] for key in keys], np.int32)
         self.sizes, self._places = {}, {}
 
-    def read(self, position: int, key: str) -> Any:
-        number, row = self._selected[position].tolist()
-        return self._parts[number].read(row, key)
+    def read(self, positions: list[int], keys: list[str]) -> list[Any]:
+        places = zip(self._selected[positions].tolist(), keys, strict=True)
+        with Visitor() as visitor:
+            return [self._parts[number].read(row, key, visitor) for (number, row), key in places]

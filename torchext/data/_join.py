@@ -23,7 +23,8 @@ class Column(Protocol):
     def select(self, keys: list[str]) -> None:
         """Keeps these keys, for `read`."""
 
-    def read(self, position: int, key: str) -> Any: ...
+    def read(self, positions: list[int], keys: list[str]) -> list[Any]:
+        """The objects at these positions of the selection, whose keys these are."""
 
 
 def checked_factor(factor: int) -> int:
@@ -96,20 +97,30 @@ class Joined(Dataset[Utterance]):
     def __len__(self) -> int:
         return len(self.keys)
 
+    def _read(self, indices: Sequence[int]) -> list[Utterance]:
+        count = len(self.keys)
+        for index in indices:
+            if not -count <= operator.index(index) < count:
+                raise IndexError(f"index: expected one of the {count} utterances, got {index}")
+        positions = [operator.index(index) % count for index in indices]
+        keys = [self.keys[position] for position in positions]
+        read = {kind: column.read(positions, keys) for kind, column in self._columns.items()}
+        fields = (read.get(kind, [None] * len(keys)) for kind in ("features", "lattice", "alignment"))
+        return [
+            Utterance(key, features, lattice, alignment, self._factor, **self._extras)
+            for key, features, lattice, alignment in zip(keys, *fields, strict=True)
+        ]
+
     def __getitem__(self, index: int) -> Utterance:
-        if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"index: expected one of the {len(self)} utterances, got {index}")
-        position = operator.index(index) % len(self)
-        key = self.keys[position]
-        read = {kind: column.read(position, key) for kind, column in self._columns.items()}
-        features, lattice, alignment = map(read.get, ("features", "lattice", "alignment"))
-        return Utterance(key, features, lattice, alignment, self._factor, **self._extras)
+        return self._read([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Utterance]:
         """What `DataLoader` calls for a batch."""
-        if len(indices) or not len(self):
+        if not len(indices):
+            return NoUtterances(self[0]) if len(self) else []
+        if type(self).__getitem__ is not Joined.__getitem__:
             return [self[index] for index in indices]
-        return NoUtterances(self[0])
+        return self._read(indices)
 
     def __repr__(self) -> str:
         skipped = sum(map(len, self.skipped.values()))

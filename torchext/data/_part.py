@@ -94,6 +94,8 @@ class Part:
         self._names = [origin.name for origin in origins]
         self.rereadable = access in (Access.DIRECT, Access.SEQUENTIAL)
         self._files = self._names if self.rereadable else []
+        # Until a matrix turns out to need the parser.
+        self._plain = self.rereadable and not kind.prepared
         self._entry: Entry | None = None
         self._problems: list[Exception] = []
 
@@ -190,7 +192,7 @@ class Part:
         head = bytes([not self._problems]) + len(rows).to_bytes(7, "little")
         return head + np.array(rows, _ROW).tobytes() + encode("\n".join(keys))
 
-    def read(self, row: int, key: str) -> Any:
+    def read(self, row: int, key: str, visitor: Visitor) -> Any:
         offset, frames, width, *place = self.rows[row].item()
         if self._recorded:
             record = self._record(row, (*place, self._kind.mapped))
@@ -198,12 +200,12 @@ class Part:
                 return self._kind.decode(Size(frames, width), record)
         location = self._source[row] if isinstance(self._source, Lines) else Location(self._source, offset)
         value = None
-        if self.rereadable and not self._kind.prepared:
+        if self._plain:
             value = plain_matrix(location.origin.name, offset, Size(frames, width))
+            self._plain = value is not None
         try:
             if value is None:
-                with Visitor() as visitor:
-                    value = visitor.read(key, location, self._kind.parse)
+                value = visitor.read(key, location, self._kind.parse)
         except FormatError:
             if self._is_touched(row):
                 raise changed(self.name(row)) from None

@@ -78,7 +78,7 @@ def _claim(size: int) -> Tensor:
     used = [piece for piece in _pieces if piece.numpy()[0]]
     free = [piece for piece in _pieces if len(piece) >= size and not any(piece is other for other in used)]
     if not free:
-        free = [torch.empty(int(size * (1 + _SPARE)), dtype=torch.uint8, device="cpu").share_memory_()]  # type: ignore[no-untyped-call]
+        free = [torch.empty(int(size * (1 + _SPARE)), dtype=torch.uint8, device="cpu").share_memory_()]
     free[0].numpy()[0] = 1
     _pieces[:] = [*used, *free][-_MOST_PIECES:]
     return free[0]

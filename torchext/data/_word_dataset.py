@@ -89,7 +89,10 @@ class _WordLattices:
     def select(self, keys: list[str]) -> None:
         self.sizes, self._items = {}, {key: self._items[key] for key in keys}
 
-    def read(self, position: int, key: str) -> WordLattice:
+    def read(self, positions: list[int], keys: list[str]) -> list[WordLattice]:
+        return list(map(self._lattice, keys))
+
+    def _lattice(self, key: str) -> WordLattice:
         item = self._items[key]
         if isinstance(item, WordLattice):
             return item
@@ -117,8 +120,8 @@ class _References:
     def select(self, keys: list[str]) -> None:
         self.sizes, self._records = {}, {key: self._records[key] for key in keys}
 
-    def read(self, position: int, key: str) -> Alignment:
-        return decode_alignment(*self._records[key])
+    def read(self, positions: list[int], keys: list[str]) -> list[Alignment]:
+        return [decode_alignment(*self._records[key]) for key in keys]
 
 
 class WordLatticeDataset(Joined):
