@@ -21,6 +21,8 @@ from torchext.io._tables import Location, Visitor, parsing, read_location, toler
 
 # An scp is cut between files into parts of at least so many lines, for threads and ranks to share.
 _PART_LINES = 1000
+# Preparing a lattice takes about as long as parsing it, so more would wait for the parser.
+_MOST_HELPERS = 2
 
 
 def _classify(origin: Origin) -> tuple[Origin, Access]:
@@ -63,9 +65,10 @@ def _load(parts: list[Part]) -> None:
     files = [part for part in parts if part.rereadable]
     random.Random().shuffle(files)
     threads = min(torch.get_num_threads(), len(files))
+    helpers = min(torch.get_num_threads() // max(threads, 1) - 1, _MOST_HELPERS)
     pool = ThreadPoolExecutor(max(threads, 1))
     try:
-        list((pool.map if threads > 1 else map)(Part.load, files))
+        list((pool.map if threads > 1 else map)(lambda part: part.load(helpers), files))
     finally:
         pool.shutdown(cancel_futures=True)
     for part in parts:

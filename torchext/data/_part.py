@@ -5,9 +5,12 @@ import enum
 import hashlib
 import warnings
 import zlib
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from itertools import starmap
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -47,6 +50,20 @@ class Access(enum.Enum):
     ONCE = enum.auto()
     #: By running the command of its scp line, which may give something new.
     COMMAND = enum.auto()
+
+
+def _mapped_ahead(function: Callable[..., Any], items: Iterator[Any], threads: int) -> Iterator[Any]:
+    """`itertools.starmap` on other threads. Unlike an executor's `map`, it holds only a few items at once."""
+    if not threads:
+        yield from starmap(function, items)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        waiting: deque[Future[Any]] = deque()
+        for item in items:
+            waiting.append(pool.submit(function, *item))
+            if len(waiting) > 4 * threads:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
 
 
 class Lines:
@@ -96,12 +113,18 @@ class Part:
         self._files = self._names if self.rereadable else []
         # Until a matrix turns out to need the parser.
         self._plain = self.rereadable and not kind.prepared
+        self._helpers = 0
         self._entry: Entry | None = None
         self._problems: list[Exception] = []
 
-    def load(self) -> None:
-        """Finds its entry in the cache, or reads the source through. Any thread may call it."""
+    def load(self, helpers: int = 0) -> None:
+        """Finds its entry in the cache, or reads the source through. Any thread may call it.
+
+        So many more threads prepare lattices while this one parses.
+        """
+        self._helpers = helpers if self._kind.mapped else 0
         index = self._fetch(lambda _, index: index[0] == 1)
+        self._helpers = 0
         count = int.from_bytes(index[1:8], "little")
         self.rows = np.frombuffer(index, _ROW, count, 8).copy()
         self._keys = self._source.keys if isinstance(self._source, Lines) else index[8 + self.rows.nbytes :]
@@ -174,14 +197,16 @@ class Part:
                 raise
             self._problems.append(error)
 
+    def _encoded(self, key: str, offset: int, value: Any) -> tuple[str, int, Size, Bytes]:
+        if value is None:
+            return key, offset, Size(UNREAD), np.empty(0, np.uint8)
+        return key, offset, *self._kind.encode(value)
+
     def _scan(self, stamps: dict[str, Stamp], file: BinaryIO | None) -> bytes:
         """Writes the records, and gives the index: a byte for "all was read", the count, rows and keys."""
         self._problems, rows, keys, start = [], [], [], 0
         with closing(self._objects()) as objects:
-            for key, offset, value in objects:
-                size, record = (
-                    (Size(UNREAD), np.empty(0, np.uint8)) if value is None else self._kind.encode(value)
-                )
+            for key, offset, size, record in _mapped_ahead(self._encoded, objects, self._helpers):
                 padding = bytes(-len(record) % ALIGNMENT)
                 if file is not None and self._recorded:
                     file.writelines([record.data, padding])
