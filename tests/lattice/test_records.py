@@ -27,8 +27,10 @@ EMPTY = [], []
 
 
 def with_labels(item, seed):
-    """Labels that neither follow from the pdfs and phones, nor tell them."""
-    labels = torch.randint(1, 3, item._arrays.pdfs.shape, generator=torch.Generator().manual_seed(seed))
+    """Like transition-ids, these tell the pdfs and phones, and do not follow from them."""
+    pdfs, phones = item._arrays.pdfs % 1000, item._arrays.phones
+    choices = torch.randint(2, pdfs.shape, generator=torch.Generator().manual_seed(seed))
+    labels = 100 * pdfs + 2 * (0 if phones is None else phones) + choices
     return Lattice(item._arrays._replace(labels=labels.int(), num_finals=seed % 2, needs_model=seed % 3 == 0))
 
 

@@ -41,7 +41,7 @@ def _score_gradient(
     want_edge_scores: bool,
 ) -> tuple[Tensor, Tensor]:
     # The path's marks stand where a log partition has its posteriors.
-    tensors = grad, scores, edge_scores, None, lattices, [], None, saved
+    tensors: tuple[object, ...] = grad, scores, edge_scores, None, lattices, [], None, saved
     found = _lattice_backward(
         *tensors, LOG_PARTITION, acoustic_scale, 0.0, want_scores, want_edge_scores, False
     )

@@ -1,7 +1,7 @@
 """Batches of lattices that are made where their arrays are, on any device."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,7 +42,7 @@ class FrameLattices(NamedTuple):
 def unknown_tensors(like: Tensor, items: int) -> list[Tensor]:
     """For a fake kernel: the tensors of a batch whose sizes depend on the data, on the device of `like`."""
     unknown = torch.library.get_ctx().new_dynamic_size
-    shapes = [(len(Ends._fields), items), (unknown(),), (0,), (0,)]
+    shapes: list[Any] = [(len(Ends._fields), items), (unknown(),), (0,), (0,)]
     tensors = [like.new_empty(shape, dtype=torch.int32) for shape in shapes]
     tensors.append(like.new_empty(0, dtype=torch.float64))
     while len(tensors) < TENSOR_COUNT:

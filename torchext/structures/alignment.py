@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -16,6 +17,8 @@ _FORMAT_VERSION = 1
 
 
 def _labels(values: Integers, name: str) -> Tensor:
+    if isinstance(values, Tensor) and values.dtype == torch.int64 and values.dim() in (1, 2):
+        return values
     labels = values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
     if labels.dim() not in (1, 2):
         raise ValueError(f"{name}: expected shape [T] or [B, T], got {list(labels.shape)}")
@@ -88,7 +91,14 @@ class Alignment:
 def _pad(rows: list[Tensor]) -> Tensor:
     if not rows:
         return torch.empty(0, 0, dtype=torch.int64, device="cpu")
-    return pad_sequence(rows, batch_first=True, padding_value=PADDING)
+    if torch.compiler.is_compiling() or not all(type(row) is Tensor and row.is_cpu for row in rows):
+        return pad_sequence(rows, batch_first=True, padding_value=PADDING)
+    # Several times faster for a small batch.
+    arrays = [row.numpy() for row in rows]
+    padded = np.full((len(rows), max(map(len, arrays))), PADDING, dtype=np.int64)
+    for target, array in zip(padded, arrays, strict=True):
+        target[: len(array)] = array
+    return torch.from_numpy(padded)
 
 
 # Stored files name the class, so it goes by its public name, which never moves.

@@ -39,7 +39,7 @@ class LatticeArrays(NamedTuple):
     frame_ends: Tensor
     pdfs: Tensor
     phones: Tensor | None = None
-    #: The labels of the file that it came from; None stands for pdf + 1.
+    #: The labels of the file that it came from; None stands for pdf + 1. A label tells its pdf and phone.
     labels: Tensor | None = None
     #: How many of the last edges stand for a file's final weights.
     num_finals: int = 0

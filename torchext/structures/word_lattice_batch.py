@@ -103,7 +103,9 @@ class WordLatticeBatch(TableBatch[WordLattice]):
     def _item(self, index: int, record: Record, rows: Ends) -> WordLattice:
         notes = self._labels.notes[index]
         graph: list[Any] = [*record.graph(), (), *_unpack_units(record.data), 0]
-        fields = {name: x.cpu() if isinstance(x, torch.Tensor) else x for name, x in notes["fields"].items()}
+        fields: Any = {
+            name: x.cpu() if isinstance(x, torch.Tensor) else x for name, x in notes["fields"].items()
+        }
         arrays = WordLatticeArrays(*graph)._replace(**fields)
         return WordLattice(arrays, restore_symbols(notes), dict(notes["header"]))
 

@@ -27,7 +27,6 @@ struct Lanes {
   std::array<uint32_t, kPieceFrames> values{};
 
   Lanes(Span list, const Stretch& stretch) {
-    if (list.empty()) return;
     if (stretch.first + kPieceFrames > std::ssize(list)) {
       std::copy_n(&list[stretch.first], stretch.length, values.begin());
       return;
@@ -52,15 +51,14 @@ struct Lanes {
     for (int32_t i = 0; i < kPieceFrames; ++i) sum += values[i] * kWeights[i];
     return sum;
   }
-};
 
-uint64_t hash_of(const Stretch& stretch, const FrameLists& lists) {
-  // A label tells its pdf and phone.
-  uint32_t sum = Lanes(lists.labels.empty() ? lists.pdfs : lists.labels, stretch).hash() + stretch.length;
-  if (lists.labels.empty() && !lists.phones.empty())
-    sum += std::rotl(Lanes(lists.phones, stretch).hash(), 13);
-  return sum | (static_cast<uint64_t>(stretch.frame) << 32U);
-}
+  bool operator==(const Lanes& other) const {
+    uint32_t any = 0;
+#pragma GCC unroll 1
+    for (int32_t i = 0; i < kPieceFrames; ++i) any |= values[i] ^ other.values[i];
+    return any == 0;
+  }
+};
 
 // The part of an edge that has a place in time. An unreachable edge has none, and a dead end may run past
 // the last frame.
@@ -136,17 +134,17 @@ Claims claim_cells(Workspace& work, std::span<const Stretch> pieces, const Frame
 std::vector<Stretch> share_stretches(HostDraft& draft, const Topology& graph, const FrameLists& lists) {
   const size_t edges = graph.sources.size();
   const size_t most_uses = std::min(lists.pdfs.size(), (lists.pdfs.size() / kPieceFrames) + (2 * edges));
+  // A label tells its pdf and phone.
+  const Span main = lists.labels.empty() ? lists.pdfs : lists.labels;
+  const Span phones = lists.labels.empty() ? lists.phones : Span();
+  const auto hash_of = [&](const Stretch& stretch) {
+    uint32_t sum = Lanes(main, stretch).hash() + stretch.length;
+    if (!phones.empty()) sum += std::rotl(Lanes(phones, stretch).hash(), 13);
+    return sum | (static_cast<uint64_t>(stretch.frame) << 32U);
+  };
   const auto same = [&](const Stretch& a, const Stretch& b) {
-    if (a.frame != b.frame || a.length != b.length) return false;
-    uint32_t any = 0;
-    for (const Span list : {lists.pdfs, lists.phones, lists.labels}) {
-      if (list.empty()) continue;
-      const Lanes first(list, a);
-      const Lanes second(list, b);
-#pragma GCC unroll 1
-      for (int32_t i = 0; i < kPieceFrames; ++i) any |= first.values[i] ^ second.values[i];
-    }
-    return any == 0;
+    return a.frame == b.frame && a.length == b.length && Lanes(main, a) == Lanes(main, b) &&
+           (phones.empty() || Lanes(phones, a) == Lanes(phones, b));
   };
   Numbering<Stretch> distinct(most_uses);
   const Array<int32_t> use_ends = draft.add(kEdgeUseEnd, kEdges, std::ssize(graph.sources));
@@ -155,7 +153,7 @@ std::vector<Stretch> share_stretches(HostDraft& draft, const Topology& graph, co
     for (Stretch rest = placed_part(draft, graph, edge); rest.length > 0;) {
       const int32_t length = std::min(rest.length, kPieceFrames - (rest.frame % kPieceFrames));
       const Stretch piece{rest.frame, rest.first, length};
-      uses.data[uses.size++] = distinct.add(piece, hash_of(piece, lists), same);
+      uses.data[uses.size++] = distinct.add(piece, hash_of(piece), same);
       rest = {rest.frame + length, rest.first + length, rest.length - length};
     }
     use_ends.data[edge] = uses.size;
