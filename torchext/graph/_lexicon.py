@@ -16,11 +16,13 @@ _WORD = re.compile(r"\S+", re.ASCII)
 class Lexicon:
     """Numbers words and phones for the graph builders.
 
-    `pronunciations` maps each word to lists of phones, which are equally likely. The phone `silence` may
-    come before and after each word, with `silence_probability`; None means that it never does.
-
     `words[i]` and `phones[i]` spell id i, and id 0 is unused. Words are sorted, and so are the phones, after
     silence. Phone p has the pdf 2p - 2 for its first frame, and 2p - 1 for any others.
+
+    Args:
+        pronunciations: maps each word to lists of phones, which are equally likely.
+        silence: the phone that may come before and after each word. None means that none does.
+        silence_probability: how likely it is in each such place.
     """
 
     def __init__(

@@ -57,7 +57,15 @@ class GraphBuffer(torch.nn.Module, Generic[Held]):
 
 
 class LatticeFreeMMILoss(torch.nn.Module):
-    """`torchext.graph.mmi_loss`, built with its keywords. They are attributes; `log_prior` is a buffer."""
+    """`torchext.graph.mmi_loss`, built with its keywords. They are attributes; `log_prior` is a buffer.
+
+    Args:
+        leaky_hmm: a denominator's path may restart at any frame, at this many times the initial probability.
+        acoustic_scale: multiplies `scores - log_prior`.
+        log_prior: `[V]`, subtracted from each frame's scores. It must not require a gradient.
+        reduction: "none" gives `[B]`, "sum" their sum, and "mean" that over the total of frames.
+        zero_infinity: leaves out the items that have no path, whose loss is otherwise +inf.
+    """
 
     log_prior: Tensor | None
 

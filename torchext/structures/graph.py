@@ -177,6 +177,7 @@ class Graph(Drawable):
         return Graph(chunked).to(self.device)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Graph":
+        """The graph on `device`. `non_blocking` is as for a tensor."""
         target = torch.device(device)
         return self._with([tensor.to(target, non_blocking=non_blocking) for tensor in self._tensors])
 
