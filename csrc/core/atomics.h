@@ -44,7 +44,7 @@ T update(T* word, const Next& next) {
   T seen;
   __atomic_load(word, &seen, __ATOMIC_RELAXED);
   for (T value = next(seen); std::bit_cast<Unsigned<T>>(value) != std::bit_cast<Unsigned<T>>(seen);
-       value = next(seen)) {
+       value = next(seen)) {  // NOLINT(bugprone-float-loop-counter)
     if (__atomic_compare_exchange(word, &seen, &value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) break;
   }
   return seen;

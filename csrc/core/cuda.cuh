@@ -61,7 +61,7 @@ void launch_kernel(const void* kernel, const Grid& grid, Queue queue, const void
 template <class... Parameters>
 void launch(void (*kernel)(Parameters...), const Grid& grid, Queue queue,
             const std::type_identity_t<Parameters>&... arguments) {
-  const void* addresses[] = {&arguments...};
+  const void* addresses[] = {&arguments...};  // NOLINT(bugprone-multi-level-implicit-pointer-conversion)
   launch_kernel(reinterpret_cast<const void*>(kernel), grid, queue, addresses);
 }
 
@@ -72,7 +72,7 @@ TORCHEXT_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSi
 template <class T, class Shuffle>
 TORCHEXT_DEVICE T shuffled(const T& value, const Shuffle& shuffle) {
   static_assert(sizeof(T) % sizeof(uint32_t) == 0);
-  uint32_t words[sizeof(T) / sizeof(uint32_t)];
+  uint32_t words[sizeof(T) / sizeof(uint32_t)];  // NOLINT(bugprone-sizeof-expression)
   memcpy(words, static_cast<const void*>(&value), sizeof(T));
 #pragma unroll
   for (uint32_t& word : words) word = shuffle(word);

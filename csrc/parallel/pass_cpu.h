@@ -15,7 +15,7 @@ constexpr int64_t kGroupGrain = 8;
 // A binding is compiled once for both libraries, so its steps would run on the CPU with the GPU's pointers.
 template <class Step>
 consteval void refuse_bindings() {
-  constexpr std::string_view kSource = __BASE_FILE__;
+  constexpr std::string_view kSource = __BASE_FILE__;  // NOLINTNEXTLINE(bugprone-sizeof-expression)
   static_assert(sizeof(Step) > 0 && (kSource.ends_with("pass.cpp") || kSource.ends_with("cpu.cpp") ||
                                      kSource.find("/host/") != std::string_view::npos),
                 "launch steps from a pass.cpp or a cpu.cpp");

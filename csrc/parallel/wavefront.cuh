@@ -95,7 +95,7 @@ struct SharedPointer {
 template <class T>
 class Letter {
  public:
-  static constexpr int kWords = sizeof(T) / sizeof(uint32_t);
+  static constexpr int kWords = sizeof(T) / sizeof(uint32_t);  // NOLINT(bugprone-sizeof-expression)
 
   static __device__ void send(volatile uint64_t* slot, const T& value, uint32_t stripe) {
     uint32_t words[kWords];

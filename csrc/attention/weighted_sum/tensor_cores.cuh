@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   constexpr int kSteps = 4;  // of 16 positions, all loaded before the first is used
   const auto [tile, share, group] = Task(tiles, shares);
   if (group >= op.groups.count()) return;
-  const int64_t column = (tile * kTileColumns) + (quad() * kPacket);
+  const int64_t column = (tile * kTileColumns) + (int64_t{quad()} * kPacket);
   const int64_t end = op.groups.start(group + 1);
   const Extent extent = op.extent(group);
 
@@ -191,7 +191,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   constexpr int kSteps = 4;  // of 8 positions
   const auto [tile, span, group] = Task(tiles, spans);
   if (group >= op.states.sizes[0]) return;
-  const int64_t column = (tile * kTileColumns) + (quad() * kPacket);
+  const int64_t column = (tile * kTileColumns) + (int64_t{quad()} * kPacket);
   const int64_t begin = op.groups.start(group);
   const auto count = static_cast<int>(op.groups.start(group + 1) - begin);
   const Extent extent = op.extent(group);
@@ -231,7 +231,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) sums[step].add(grads, weights[step]);
     }
-    T* out = op.out.at<T>(group, start + first + (2 * seat()), column);
+    T* out = op.out.at<T>(group, start + first + (int64_t{2} * seat()), column);
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {
       const int s = (8 * (i / 2)) + (i % 2);
