@@ -1,6 +1,6 @@
 """Kernels for training and decoding sequence models, as PyTorch operators."""
 
-from torchext import align, attention, data, graph, io, lattice, matrix, nn, plot, training
+from torchext import align, attention, data, decode, graph, io, lattice, matrix, nn, plot, training
 from torchext.structures import (
     Alignment,
     FormatError,
@@ -28,6 +28,7 @@ __all__ = [
     "align",
     "attention",
     "data",
+    "decode",
     "graph",
     "io",
     "lattice",

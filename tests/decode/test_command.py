@@ -1,0 +1,117 @@
+"""`torchext decode`."""
+
+import math
+import subprocess
+
+import pytest
+import torch
+
+from tests.decode.samples import hybrid_scores
+from torchext import io
+from torchext.cli import main
+
+# Word 1 reads pdf 0 and word 2 pdf 1, for a frame each. Only word 1 may end a sentence.
+GRAPH = "0 1 1 1 1\n0 0 2 2 2\n1 1 1 1 1\n1 0 2 2 2\n1\n"
+SCORES = {"u1": [[0.0, 5.0], [0.0, 0.0]], "u2": [[0.0, 0.5], [0.0, 9.0], [0.0, 0.0]]}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsysbinary, device):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "graph.txt").write_text(GRAPH)
+    (tmp_path / "words.txt").write_bytes(b"<eps> 0\ncaf\xe9 1\n<b> 2\n")
+
+    def call(*words, scores=SCORES, files=("graph.txt", "scores.ark")):
+        io.write_matrices("scores.ark", {key: torch.as_tensor(rows) for key, rows in scores.items()})
+        status = main(["decode", "--device", device.type, *map(str, (*words, *files))])
+        out, errors = capsysbinary.readouterr()
+        return status, out, errors.decode()
+
+    return call
+
+
+def test_transcripts_and_a_progress_bar(run):
+    status, out, errors = run()
+    assert (status, out) == (0, b"u1 2 1\nu2 1 2 1\n")
+    assert "2 utterances" in errors
+    assert run("--word-symbol-table=words.txt")[1] == b"u1 <b> caf\xe9\nu2 caf\xe9 <b> caf\xe9\n"
+
+
+def test_the_options_reach_the_search(run, tmp_path):
+    assert run("--acoustic-scale=0.1")[1] == b"u1 1 1\nu2 1 1 1\n"
+    assert run("--lm-scale", 0.1)[1] == b"u1 2 1\nu2 2 2 1\n"
+    late = {"u": [[0.0, 5.0]]}
+    assert run(scores=late)[1] == run("--beam=1", scores=late)[1] == b"u 1\n"
+    for narrow in (["--beam=1", "--min-active=0"], ["--max-active=1", "--allow-partial"]):
+        status, out, errors = run(*narrow, scores=late)
+        assert (status, out) == (0, b"u 2\n") and "u: no path reached a final state" in errors
+    status, out, errors = run("--max-active=1", "--allow-partial=false", scores=late)
+    assert (status, out) == (1, b"u\n") and "no utterance has a path" in errors
+    (tmp_path / "graph.txt").write_text("0 0 1 1\n0 0 1 0 1\n0\n")
+    assert [run(f"--word-ins-penalty={cost}", scores=late)[1] for cost in (0.5, 2)] == [b"u 1\n", b"u\n"]
+
+
+def test_archives_of_many_batches_with_an_item_that_has_no_path(run):
+    scores = {f"u{index}": SCORES["u2"][index % 3 :] for index in range(40)} | {"none": torch.zeros(0, 0)}
+    options = "--allow-partial=false", "--lattices", "lat.gz", "--alignments", "ark,t:ali", "--lattice-beam=0"
+    status, out, _ = run(*options, scores=scores)
+    assert status == 0 and [line.split()[0].decode() for line in out.splitlines()] == list(scores)
+    expected = {f"u{index}": [0, 1, 0][index % 3 :] for index in range(40)}
+    assert {key: item.pdfs.tolist() for key, item in io.read_alignments("ali")} == expected
+    assert {key: sum(item.pdfs, []) for key, item in io.read_lattices("lat.gz")} == expected
+
+
+def test_an_archive_on_standard_output_is_not_mixed_with_transcripts(run):
+    status, out, errors = run("--alignments", "ark,t:-")
+    assert (status, out.split()) == (0, b"u1 1 0 u2 0 1 0".split()) and "u2 1 2 1" in errors
+
+
+@pytest.mark.parametrize(
+    ("words", "scores", "message"),
+    [
+        ([], {"u": [[0.0]]}, "'u': expected at least 2 columns"),
+        ([], SCORES | {"u": [[0.0] * 3]}, "'u': expected 2 columns"),
+        ([], {"u": [[math.nan, 0.0]]}, "'u': expected finite scores"),
+        ([], {}, "scores.ark"),
+        (["--words", "graph.txt"], SCORES, "graph.txt"),
+        (["--model", "missing.mdl"], SCORES, "missing.mdl"),
+        (["--alignments", "missing/ali"], SCORES, "missing"),
+    ],
+)
+def test_errors_name_their_cause_and_leave_no_archive(run, tmp_path, words, scores, message):
+    status, _, errors = run(*words, "--lattices", "lat.ark", scores=scores)
+    assert status == 1 and message in errors.splitlines()[-1]
+    assert not (tmp_path / "lat.ark").exists()
+
+
+def test_a_word_without_a_symbol(run, tmp_path):
+    (tmp_path / "words.txt").write_text("<eps> 0\na 1\n")
+    assert "expected a symbol for the graph's word 2" in run("--words", "words.txt")[2]
+
+
+def test_with_a_model_it_is_latgen_faster_mapped(run, data, peer, tmp_path):
+    model, graph = data / "an4/final.mdl", data / "graphs/HCLG.fst"
+    scores = hybrid_scores(data, io.read_transition_model(model), 3)
+    assert "give --model" in run(scores=scores, files=(graph, "scores.ark"))[2]
+    archives = "--lattices", "ark:lat", "--alignments", "ark:ali"
+    status, out, _ = run("--model", model, *archives, scores=scores, files=(graph, "ark:scores.ark"))
+    for program, *arguments in (
+        (
+            "latgen-faster-mapped",
+            model,
+            graph,
+            "ark:scores.ark",
+            "ark:/dev/null",
+            "ark,t:words",
+            "ark:their-ali",
+        ),
+        ("lattice-best-path", "--acoustic-scale=0.1", "ark:lat", "ark,t:best", "ark:best-ali"),
+    ):
+        subprocess.run([peer(program), *arguments], check=True, capture_output=True)
+    assert (
+        status == 0
+        and out.split()
+        == (tmp_path / "words").read_bytes().split()
+        == (tmp_path / "best").read_bytes().split()
+    )
+    assert len({(tmp_path / name).read_bytes() for name in ("ali", "their-ali", "best-ali")}) == 1
