@@ -4,6 +4,7 @@
 #include <array>
 #include <barrier>
 #include <cstdio>
+#include <memory>
 #include <numeric>
 #include <random>
 #include <thread>
@@ -26,15 +27,11 @@ struct Room {
 
 class Threads {
  public:
-  static constexpr bool kAlone = false;
-  static constexpr int32_t kMostMembers = kMembers;
-  static constexpr int32_t kCandidates = 12;
-  static constexpr int32_t kTokens = 8;
+  static constexpr int32_t kSize = kMembers;
 
   Threads(Room& room, int32_t member) : room_(room), member_(member) {}
 
   int32_t member() const { return member_; }
-  static int32_t size() { return kMembers; }
 
   void sync() { room_.barrier.arrive_and_wait(); }
   bool any(bool value) { return largest(value ? 1 : 0) > 0; }
@@ -72,7 +69,7 @@ struct Problem {
       for (const bool frameless : {false, true}) {
         offsets.push_back(static_cast<int32_t>(targets.size()));
         const int32_t later = states - state - 1;
-        for (int32_t left = frameless ? smaller(later, below(3)) : below(state % 7 == 0 ? 30 : 5); left > 0; --left) {
+        for (int32_t left = frameless ? smaller(later, below(3)) : below(seed % 10 == 1 && state < 25 ? 1500 : state % 7 == 0 ? 30 : 5); left > 0; --left) {
           targets.push_back(frameless ? state + 1 + below(later) : below(states));
           pdfs.push_back(frameless ? -1 : below(kPdfs));
           words.push_back(below(3));
@@ -103,28 +100,39 @@ struct Problem {
 
 using Results = std::vector<std::tuple<double, int64_t, int64_t, int64_t>>;
 
+struct Storage {
+  Storage(int32_t room, int32_t tokens, int32_t pages) {
+    buffers = {make<Candidate>(room),           make<Group>(room),   make<Token>(tokens),  make<Token>(tokens),
+               make<int32_t>(table_slots(room)), make<double>(kPdfs), make<int32_t>(pages), {0, 1}};
+  }
+
+  template <class T>
+  Array<T> make(int32_t size) {
+    const auto values = std::make_shared<T[]>(size);
+    owned.push_back(values);
+    return {values.get(), size};
+  }
+
+  std::vector<std::shared_ptr<void>> owned;
+  Buffers buffers;
+};
+
 template <class Work>
 Results results_of(Job job, int32_t history_size, const Work& work) {
-  constexpr int32_t kRoom = 8192;
-  const int32_t tokens = job.graph.states;
-  std::vector<Candidate> candidates(kRoom);
-  std::vector<Token> active(tokens);
-  std::vector<Token> later(tokens);
-  std::vector<int32_t> slots(table_slots(kRoom));
-  std::vector<Stored> history(history_size);
+  constexpr int32_t kRoom = 1 << 16;
+  const int32_t pages = (history_size / 4) + 1;
+  Storage storage(kRoom, job.graph.states, pages);
   std::vector<Output> outputs(size_t{2} * kRoom);
-  std::array<double, kPdfs> row{};
   std::array<Range, size_t{2} * (kFrames + 1)> spans{};
   std::array<int64_t, size_t{2} * kFrames> pdfs{};
   std::array<Outcome, 2> outcomes{};
   int32_t taken = 0;
-  const Buffers buffers{{candidates.data(), kRoom}, {active.data(), tokens}, later.data(), slots.data(), row.data(),
-                        {history.data(), history_size}};
+  job.pool = {storage.make<Stored>(4 * pages).data, 2, {1, pages}, storage.make<int32_t>(1).data};
   const std::array<Task, 2> tasks{{{0, kFrames, spans.data(), {outputs.data(), kRoom}},
                                    {1, 3, &spans[kFrames + 1], {&outputs[kRoom], kRoom}}}};
   job.tasks = {tasks.data(), 2};
   job.taken = &taken;
-  job.workers = {&buffers, 1};
+  job.workers = {&storage.buffers, 1};
   job.outcomes = outcomes.data();
   job.pdfs = pdfs.data();
   work(job);
@@ -144,18 +152,18 @@ Results results_of(Job job, int32_t history_size, const Work& work) {
 }
 
 void work_alone(const Job& job) {
-  Common<Thread> common{};
-  Search<Thread>({}, common, job).work(0, {}, {});
+  Common common{};
+  Search<Thread>({}, common, job).work(0, {});
 }
 
 void work_together(const Job& job) {
-  Common<Threads> common{};
+  Common common{};
   Room room;
-  std::array<int32_t, 256> slots{};
+  const Storage near(12, 8, 0);
   std::vector<std::jthread> members;
   members.reserve(kMembers);
   for (int32_t member = 0; member < kMembers; ++member) {
-    members.emplace_back([&, member] { Search<Threads>({room, member}, common, job).work(0, {}, {slots.data(), 256}); });
+    members.emplace_back([&, member] { Search<Threads>({room, member}, common, job).work(0, near.buffers); });
   }
 }
 

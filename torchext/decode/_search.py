@@ -14,7 +14,7 @@ from torchext.structures._build import FrameLattices, build_lattices, build_tens
 from torchext.structures.decoding_graph import DecodingGraph, DecodingTables
 
 # The bytes that a search takes for its buffers, unless one item needs more.
-_PATH_MEMORY = 840 << 20
+_PATH_MEMORY = 880 << 20
 _LATTICE_MEMORY = 2 << 30
 _SCHEMA = (
     "float beam=16.0, int? max_active=7000, int min_active=200, bool allow_partial=True, "
@@ -43,7 +43,7 @@ class DecodedPath(NamedTuple):
 def _decode_best_path(scores: Tensor) -> tuple[Tensor, ...]:
     items, frames, _ = scores.shape
     words = torch.library.get_ctx().new_dynamic_size()
-    shapes = [(items, frames), (items, words), (items, words), (items,)]
+    shapes: list[tuple[Any, ...]] = [(items, frames), (items, words), (items, words), (items,)]
     return (
         scores.new_empty(items, dtype=wide(scores.dtype)),
         *(scores.new_empty(shape, dtype=torch.int64) for shape in shapes),
@@ -131,10 +131,21 @@ def best_path(
     return DecodedPath(*_decode_best_path(**arguments, memory=_PATH_MEMORY, labels=False))
 
 
-def labelled_path(scores: Tensor, graph: DecodingGraph, lengths: Tensor, **options: Any) -> DecodedPath:
+def labelled_path(scores: Tensor, graph: DecodingGraph | Sequence[Tensor], lengths: Tensor, **options: Any) -> DecodedPath:
     """`best_path` with no defaults, and the graph's transition-ids, if it has them, in place of pdfs."""
     arguments = _arguments(scores, graph, lengths, **options)
     return DecodedPath(*_decode_best_path(**arguments, memory=_PATH_MEMORY, labels=True))
+
+
+def lattice_arrays(scores: Tensor, graph: DecodingGraph | Sequence[Tensor], lengths: Tensor, **options: Any) -> FrameLattices:
+    """`make_lattices` with no defaults, before the batch is built."""
+    arguments = _arguments(scores, graph, lengths, **options)
+    *columns, phones, labels = _decode_lattice_edges(**arguments, memory=_LATTICE_MEMORY)
+    tables = DecodingTables(*arguments["graph"])
+    has_model = tables.transition_ids.numel() > 0
+    return FrameLattices._make(
+        [*columns, phones if tables.phones.numel() else None, labels if has_model else None, has_model]
+    )
 
 
 def make_lattices(
@@ -172,19 +183,19 @@ def make_lattices(
         word_penalty: is added for each word, so a positive one favours more words.
         log_prior: `[V]`, is subtracted from each frame's scores. -inf rules its pdf out.
     """
-    arguments = _arguments(
-        *(scores, graph, lengths, max_active, min_active, allow_partial, log_prior),
+    arrays = lattice_arrays(
+        scores,
+        graph,
+        lengths,
         lattice_beam=lattice_beam,
         beam=beam,
+        max_active=max_active,
+        min_active=min_active,
+        allow_partial=allow_partial,
         acoustic_scale=acoustic_scale,
         graph_scale=graph_scale,
         word_penalty=word_penalty,
-    )
-    *columns, phones, labels = _decode_lattice_edges(**arguments, memory=_LATTICE_MEMORY)
-    tables = DecodingTables(*arguments["graph"])
-    has_model = tables.transition_ids.numel() > 0
-    arrays = FrameLattices._make(
-        [*columns, phones if tables.phones.numel() else None, labels if has_model else None, has_model]
+        log_prior=log_prior,
     )
     # Sizes for error messages cannot be read while a call is traced.
     if torch.compiler.is_compiling() or not isinstance(arrays.sources.shape[0], int):

@@ -75,7 +75,8 @@ class _Unfolding:
 
 def unfold(graph: GraphArrays) -> DecodingArcs:
     """The paths of a Graph. Its states keep their numbers, but for the start's swap."""
-    old: Any = graph._make(x.numpy() if isinstance(x, Tensor) else x for x in graph)
+    fields: list[Any] = [x.numpy() if isinstance(x, Tensor) else x for x in graph]
+    old: Any = GraphArrays(*fields)
     new = _Unfolding(old.num_states)
     labels = {name: x for name in ("phones", "transition_ids") if (x := getattr(old, name)) is not None}
     sources, words = new.spell(old.sources, old.words, old.word_ends)

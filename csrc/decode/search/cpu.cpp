@@ -9,8 +9,8 @@ int64_t most_workers() { return thread_count(); }
 
 void run(const Job& job, Queue /*queue*/) {
   parallel_tasks(job.workers.size, [&](int64_t worker) {
-    Common<Thread> common{};
-    Search<Thread>({}, common, job).work(static_cast<int32_t>(worker), {}, {});
+    Common common{};
+    Search<Thread>({}, common, job).work(static_cast<int32_t>(worker), {});
   });
 }
 

@@ -7,21 +7,15 @@
 namespace torchext::decode {
 namespace {
 
-constexpr int kMostThreads = 1024;
-constexpr int kNearPdfs = 256;
-
 int tuned(const char* name, int fallback) {
   const char* text = std::getenv(name);
   return text == nullptr ? fallback : std::atoi(text);
 }
 
+template <int kThreads>
 class Block {
  public:
-  static constexpr bool kAlone = false;
-  static constexpr int32_t kMostMembers = kMostThreads;
-  // Enough for nine frames in ten of real speech, within Turing's 64 KB.
-  static constexpr int32_t kCandidates = 768;
-  static constexpr int32_t kTokens = 512;
+  static constexpr int32_t kSize = kThreads;
 
   // Two, used in turn, so that a reduction needs only one barrier.
   using Storage = uint64_t[2][kWarpSize];
@@ -29,7 +23,6 @@ class Block {
   __device__ explicit Block(Storage& storage) : storage_(storage) {}
 
   __device__ static int32_t member() { return static_cast<int32_t>(threadIdx.x); }
-  __device__ static int32_t size() { return static_cast<int32_t>(blockDim.x); }
 
   __device__ static void sync() { __syncthreads(); }
   __device__ static bool any(bool value) { return __syncthreads_or(value ? 1 : 0) != 0; }
@@ -66,7 +59,7 @@ class Block {
     turn_ ^= 1;
     if (lane_index() == lane) storage_[turn_][member() / kWarpSize] = value;
     __syncthreads();
-    return lane_index() < size() / kWarpSize ? storage_[turn_][lane_index()] : 0;
+    return lane_index() < kSize / kWarpSize ? storage_[turn_][lane_index()] : 0;
   }
 
   __device__ __forceinline__ static uint32_t sum_of_warp(uint32_t value) {
@@ -91,29 +84,54 @@ class Block {
   int turn_ = 0;
 };
 
-// The table's slots follow it, as many as there is room for.
-struct Shared {
-  Common<Block> common;
-  Block::Storage storage;
-  double row[kNearPdfs];
+// Dynamic shared memory holds some of these. One is enough for nine frames in ten of real speech, and fits in
+// Turing's 64 KB.
+struct Near {
+  Group groups[1024];
+  Candidate candidates[640];
+  Token active[384];
+  Token later[64];
+  int32_t slots[2048];
+  double row[256];
 };
 
-__global__ void __launch_bounds__(kMostThreads, 1) search_items(const __grid_constant__ Job job, int32_t slots) {
-  extern __shared__ double memory[];
-  auto* shared = reinterpret_cast<Shared*>(memory);
-  Search<Block>(Block(shared->storage), shared->common, job)
-      .work(static_cast<int32_t>(blockIdx.x), {shared->row, kNearPdfs}, {reinterpret_cast<int32_t*>(shared + 1), slots});
+template <int kThreads>
+__global__ void __launch_bounds__(kThreads, 1) search_items(const __grid_constant__ Job job, int32_t copies) {
+  __shared__ Uninitialized<Common> common;
+  __shared__ typename Block<kThreads>::Storage storage;
+  extern __shared__ Group memory[];
+  auto* free = reinterpret_cast<char*>(memory);
+  const auto take = [&]<class T>(Array<T>& buffer, size_t bytes) {
+    buffer = {reinterpret_cast<T*>(free), static_cast<int32_t>(copies * bytes / sizeof(T))};
+    free += copies * bytes;
+  };
+  Buffers near;
+  take(near.groups, sizeof(Near::groups));
+  take(near.candidates, sizeof(Near::candidates));
+  take(near.active, sizeof(Near::active));
+  take(near.later, sizeof(Near::later));
+  take(near.slots, sizeof(Near::slots));
+  take(near.row, sizeof(Near::row));
+  Search<Block<kThreads>>(Block<kThreads>(storage), common.get(), job).work(static_cast<int32_t>(blockIdx.x), near);
+}
+
+template <int kThreads>
+void run_with(const Job& job, Queue queue) {
+  const int32_t copies = clamped<int32_t>(limits_of(search_items<kThreads>).shared_bytes / sizeof(Near), 1, tuned("DECODE_COPIES", 2));
+  launch(search_items<kThreads>, {job.workers.size, kThreads, copies * sizeof(Near)}, queue, job, copies);
 }
 
 }  // namespace
 
-int64_t most_workers() { return current_device().multiprocessors * tuned("DECODE_BLOCKS", 1); }
+int64_t most_workers() { return current_device().multiprocessors; }
 
 void run(const Job& job, Queue queue) {
-  const auto room = static_cast<int32_t>((limits_of(search_items).shared_bytes - sizeof(Shared)) / sizeof(int32_t));
-  const int32_t slots = smaller(room, tuned("DECODE_SLOTS", 8192));
-  launch(search_items, {job.workers.size, tuned("DECODE_THREADS", kMostThreads), sizeof(Shared) + (slots * sizeof(int32_t))}, queue,
-         job, slots);
+  const int threads = tuned("DECODE_THREADS", 1024);
+#ifndef ONE
+  if (threads == 768) return run_with<768>(job, queue);
+  if (threads == 512) return run_with<512>(job, queue);
+#endif
+  run_with<1024>(job, queue);
 }
 
 }  // namespace torchext::decode

@@ -10,305 +10,346 @@
 
 namespace torchext::decode {
 
+// Candidates' keys from `low` to `high`, in bins from the highest. Keys are ordered like scores. Once the range
+// has shrunk to one score, `tied`, they are ordered like the states that have it, the lower first.
+struct KeyRange {
+  uint64_t low;
+  uint64_t high;
+  uint64_t tied = 0;
+
+  TORCHEXT_DEVICE uint64_t key(double score, int32_t state) const {
+    const uint64_t own = sort_key(score);
+    if (tied == 0) return own;
+    return own > tied ? UINT64_MAX : own < tied ? 0 : (int64_t{1} << 32) - state;
+  }
+  TORCHEXT_DEVICE int32_t shift() const { return larger(bits_for_range() - kBinBits, 0); }
+
+  TORCHEXT_DEVICE void narrow(int32_t bin) {
+    const int32_t bits = shift();
+    high -= static_cast<uint64_t>(bin) << bits;
+    low = high - smaller(high - low, (uint64_t{1} << bits) - 1);
+    if (low == high && tied == 0) *this = {1, uint64_t{1} << 33U, low};
+  }
+
+ private:
+  TORCHEXT_DEVICE int32_t bits_for_range() const {
+#ifdef __CUDA_ARCH__
+    return 64 - __clzll(static_cast<long long>(high - low));
+#else
+    return static_cast<int32_t>(std::bit_width(high - low));
+#endif
+  }
+};
+
 template <class Crew>
 class Forward : public Worker<Crew> {
   using Base = Worker<Crew>;
 
  protected:
-  using Base::active_, Base::common_, Base::crew_, Base::job_, Base::table_;
-  using Base::Base, Base::leads, Base::share, Base::stop, Base::sum;
+  using Base::active, Base::candidates, Base::common_, Base::crew_, Base::job_, Base::table_;
+  using Base::Base, Base::leads, Base::share, Base::stop;
 
-  // Lists the candidates that have consumed `frames` frames, from the active states of the frame before. The
-  // ones that are alive are the new active states. False if the item has stopped.
-  TORCHEXT_DEVICE bool advance(int32_t frames) {
+  // Leaves the new active states as the candidates that are alive. False if the item has stopped. Unless it
+  // starts, it needs the walk from the active states to be planned, and the frame's row with its `top` score.
+  TORCHEXT_DEVICE bool advance(bool starts, double top) {
     double cutoff = larger(-job_.options.beam, kLowest);
-    if (frames == 0) {
-      if (job_.graph.states == 0) return stop(Status::kNoPath);
-      start();
-    } else if (!take_frame(frames - 1, cutoff)) {
-      return false;
-    }
-    return follow_frameless(cutoff);
-  }
-
-  TORCHEXT_DEVICE int32_t count_alive(double cutoff) {
-    int32_t count = 0;
-    share(0, listed_, [&](int32_t entry) {
-      count += common_.candidates[entry].alive & (common_.candidates[entry].score >= cutoff ? 1 : 0);
-    });
-    return sum(count);
+    return (starts ? start() : take_frame(top, cutoff)) && follow_frameless(cutoff);
   }
 
   int32_t listed_ = 0;
+  int32_t alive_ = 0;
+  // These two only guide the threshold.
+  double recent_best_ = 0;
+  float arcs_per_state_ = 1;
 
  private:
   // The histogram's bins are the leading bits of 1 + the distance from a reference: 32 bins an octave.
   static constexpr int32_t kBinShift = 18;
   static constexpr int32_t kBitsOfOne = 127 << (23 - kBinShift);
-  // How many more arcs to take than the last frame suggests. Taking too few costs another walk.
+  // How many more arcs to take than the last frame suggests. Taking too few costs two more walks.
   static constexpr float kMargin = 1.25F;
 
-  struct Rank {
-    double score;
-    int32_t state;
-
-    TORCHEXT_DEVICE bool beats(const Rank& other) const {
-      return score > other.score || (score == other.score && state < other.state);
-    }
-  };
-
-  TORCHEXT_DEVICE Rank rank_of(int32_t entry) const {
-    return {common_.candidates[entry].score, common_.candidates[entry].state};
+  TORCHEXT_DEVICE void zero_counts() {
+    if (!leads()) return;
+    common_.listed = common_.kept = common_.gathered = 0;
+    common_.lost = common_.within = common_.lost_within = common_.revived = 0;
   }
 
-  TORCHEXT_DEVICE void start() {
-    crew_.sync();
+  TORCHEXT_DEVICE bool start() {
+    if (job_.graph.states == 0) return stop(Status::kNoPath);
+    listed_ = alive_ = 1;
+    zero_counts();
+    this->clear_table(1);
     if (leads()) {
-      common_.candidates[0] = {0.0, 0, -1, -1, 1};
-      common_.listed = 1;
+      candidates()[common_.listed++] = {0.0, 0, 1, -1, -1};
+      this->template plan<true>(0, 0);
     }
-    listed_ = 1;
-    arcs_per_state_ = 1;
-    rebuild_table();
+    crew_.sync();
+    this->fill_table(candidates(), 1);
+    return true;
   }
 
-  TORCHEXT_DEVICE bool take_frame(int32_t frame, double& cutoff) {
+  // Steps 2 and 3. It plans the frameless arcs of the states that it keeps.
+  TORCHEXT_DEVICE bool take_frame(double top, double& cutoff) {
     const Options& options = job_.options;
-    if (this->width() == 0) return stop(Status::kNoPath);
-    share(0, kBins, [&](int32_t bin) { common_.bins[bin] = 0; });
-    double before = kLowest;
-    share(0, active_, [&](int32_t entry) { before = larger(before, common_.active[entry].score); });
-    before = crew_.largest(before);
-    const double top = this->load_row(frame);
-    const double reference = before + top;
+    if (!this->end_plan()) return false;
+    if (common_.far.row.size == 0) return stop(Status::kNoPath);
+    const double reference = recent_best_ + top;
+    for (float margin = kMargin;; margin *= margin) {
+      const double best = recent_best_ = survey(reference);
+      if (!(fabs(best) < kInfinity)) return stop(best < 0 ? Status::kNoPath : Status::kNotANumber);
+      zero_counts();
+      const auto arcs_for = [&](int32_t states) {
+        return static_cast<int32_t>(smaller(margin * arcs_per_state_ * states, 2e9F)) + 1;
+      };
+      find_bins(arcs_for(options.min_active), arcs_for(options.max_active));
+      cutoff = larger(best - options.beam, kLowest);
+      double threshold = options.min_active == 0 ? cutoff : smaller(cutoff, floor_of(0, reference));
+      threshold = smaller(best, larger(threshold, floor_of(1, reference)));
+      if (!list_candidates(threshold)) return false;
 
+      const KeyRange keys{sort_key(threshold), sort_key(best)};
+      merge_and_count(keys, cutoff);
+      const int32_t states = listed_ - common_.lost;
+      // Where the threshold lies above the cutoff this is too few, but still more than max_active.
+      const int32_t within = common_.within - common_.lost_within;
+      alive_ = smaller(clamped(within, options.min_active, options.max_active), states);
+      find_bins(alive_, alive_);
+      arcs_per_state_ = static_cast<float>(larger(listed_, 1)) / static_cast<float>(larger(states, 1));
+      const bool has_beam = threshold <= cutoff && states >= options.min_active;
+      if (!has_beam && states <= options.max_active && threshold != kLowest) continue;
+
+      if (alive_ == states && alive_ == within) {
+        split({0, 0}, 0);
+      } else {
+        select(keys);
+        if (alive_ != within) cutoff = common_.cutoff;
+      }
+      return true;
+    }
+  }
+
+  // The best score of an arc, or +inf if one is NaN. It fills the bins.
+  TORCHEXT_DEVICE double survey(double reference) {
     double best = -kInfinity;
-    const auto all = [](const Token& /*token*/) { return true; };
-    this->template follow<false>(common_.active, {0, active_}, all, [&](int32_t, int32_t, double score) {
-      if (!(score <= best)) best = score < kInfinity ? score : kInfinity;
+    bool finite = true;
+    this->template walk<false>(active(), [&](const Group&, int32_t, int32_t, double score) {
+      best = larger(best, score);
+      finite &= score < kInfinity;
       const auto bits = __builtin_bit_cast(int32_t, static_cast<float>(reference - score) + 1);
       crew_.add(&common_.bins[clamped((bits >> kBinShift) - kBitsOfOne, 0, kBins - 1)], 1);
     });
-    best = crew_.largest(best);
-    if (best == kInfinity) return stop(Status::kNotANumber);
-    if (best == -kInfinity) return stop(Status::kNoPath);
-    accumulate_bins();
-
-    cutoff = larger(best - options.beam, kLowest);
-    double threshold = 0;
-    int32_t states = 0;
-    for (float margin = kMargin;; margin *= margin) {
-      const float arcs = margin * arcs_per_state_;
-      threshold = options.min_active == 0 ? cutoff : smaller(cutoff, reached_by(arcs * options.min_active, reference));
-      threshold = smaller(best, larger(threshold, reached_by(arcs * options.max_active, reference)));
-      if (!list_candidates(threshold, top)) return false;
-      states = count_alive(kLowest);
-      arcs_per_state_ = larger(static_cast<float>(listed_) / larger(states, 1), 1.0F);
-      const bool has_beam = threshold <= cutoff && states >= options.min_active;
-      if (has_beam || states > options.max_active || threshold == kLowest) break;
-    }
-
-    // Where the threshold lies above the cutoff this is too few, but still more than max_active.
-    const int32_t within = threshold >= cutoff ? states : count_alive(cutoff);
-    const int32_t wanted = smaller(clamped(within, options.min_active, options.max_active), states);
-    Rank last{cutoff, std::numeric_limits<int32_t>::max()};
-    if (wanted != within) last = select(wanted, threshold, best);
-    cutoff = last.score;
-    if (wanted < states) {
-      // They stay in the table, where whatever a frameless arc brings beats them.
-      share(0, listed_, [&](int32_t entry) {
-        if (!last.beats(rank_of(entry))) return;
-        common_.candidates[entry].score = -kInfinity;
-        common_.candidates[entry].alive = 0;
-      });
-      crew_.sync();
-    }
-    return true;
+    return crew_.largest(finite ? best : kInfinity);
   }
 
-  // The bins become running totals.
-  TORCHEXT_DEVICE void accumulate_bins() {
-    const int32_t each = (kBins + crew_.size() - 1) / crew_.size();
-    const int32_t begin = smaller(crew_.member() * each, kBins);
-    const int32_t end = smaller(begin + each, kBins);
-    int32_t total = 0;
-    if constexpr (!Crew::kAlone) {
-      for (int32_t bin = begin; bin < end; ++bin) total += common_.bins[bin];
-      total = crew_.scan(total).before;
+  // Finds where the bins' running total reaches each count, or else the last bin, and zeroes them.
+  TORCHEXT_DEVICE void find_bins(int32_t first, int32_t second) {
+    constexpr int32_t kEach = (kBins + Crew::kSize - 1) / Crew::kSize;
+    const int32_t begin = crew_.member() * kEach;
+    int32_t before = 0;
+    if constexpr (!Base::kAlone) {
+      for (int32_t i = 0; i < kEach; ++i) before += begin + i < kBins ? common_.bins[begin + i] : 0;
+      before = crew_.scan(before).before;
     }
-    for (int32_t bin = begin; bin < end; ++bin) common_.bins[bin] = total += common_.bins[bin];
+    for (int32_t i = 0; i < kEach && begin + i < kBins; ++i) {
+      const Reached own{begin + i, before, common_.bins[begin + i]};
+      common_.bins[own.bin] = 0;
+      const auto holds = [&](int32_t count) {
+        return own.before < count && (count <= own.before + own.inside || own.bin == kBins - 1);
+      };
+      if (holds(first)) common_.reached[0] = own;
+      if (holds(second)) common_.reached[1] = own;
+      before += own.inside;
+    }
     crew_.sync();
   }
 
-  // The first bin whose running total reaches a count, or else the last.
-  TORCHEXT_DEVICE int32_t bin_reaching(int32_t count) const {
-    int32_t bin = 0;
-    for (int32_t half = kBins / 2; half > 0; half /= 2) bin += common_.bins[bin + half - 1] < count ? half : 0;
-    return bin;
+  // About the lowest score in a bin that was found after `survey`.
+  TORCHEXT_DEVICE double floor_of(int32_t found, double reference) const {
+    const int32_t next = common_.reached[found].bin + 1;
+    const float distance = __builtin_bit_cast(float, (next + kBitsOfOne) << kBinShift) - 1;
+    return next == kBins ? kLowest : larger(kLowest, reference - distance);
   }
 
-  // A score that about this many arcs reach.
-  TORCHEXT_DEVICE double reached_by(float arcs, double reference) const {
-    if (arcs >= static_cast<float>(common_.bins[kBins - 2])) return kLowest;
-    const int32_t bin = bin_reaching(static_cast<int32_t>(arcs) + 1);
-    return larger(kLowest, reference + 1 - __builtin_bit_cast(float, (bin + 1 + kBitsOfOne) << kBinShift));
-  }
-
-  TORCHEXT_DEVICE void append(int32_t source, int32_t arc, double score) {
-    const int32_t target = job_.graph.targets[arc];
-    job_.graph.expect_state(target);
-    const int32_t entry = crew_.add(&common_.listed, 1);
-    if (common_.buffers.candidates.has(entry)) common_.candidates[entry] = {score, target, arc, source, 1};
-  }
-
-  // After a walk that appended.
-  TORCHEXT_DEVICE bool count_listed() {
+  template <bool kFrameless, class List>
+  TORCHEXT_DEVICE bool append_reaching(const List& sources, double threshold) {
+    const auto list = candidates();
+    const auto room = static_cast<uint32_t>(common_.far.candidates.size);
+    this->template walk<kFrameless>(sources, [&](const Group& group, int32_t arc, const int32_t& target, double score) {
+      if (!(score >= threshold)) return;
+      if constexpr (kFrameless) {
+        if (sources[group.entry].alive == 0) return;
+      }
+      const int32_t entry = crew_.add(&common_.listed, 1);
+      if (static_cast<uint32_t>(entry) < room) list[entry] = {score, target, 1, arc, kFrameless ? ~group.state : group.state};
+    });
     crew_.sync();
     listed_ = common_.listed;
-    return in_range(listed_, int64_t{common_.buffers.candidates.size} + 1) || stop(Status::kCandidatesFull, listed_);
+    return this->fits(listed_);
   }
 
-  TORCHEXT_DEVICE bool list_candidates(double threshold, double top) {
-    if (leads()) common_.listed = 0;
-    crew_.sync();
-    const double heaviest = this->heaviest_arc();
-    this->template follow<false>(
-        common_.active, {0, active_}, [&](const Token& token) { return (token.score + heaviest) + top >= threshold; },
-        [&](int32_t entry, int32_t arc, double score) {
-          if (score >= threshold) append(common_.active[entry].state, arc, score);
-        });
-    if (!count_listed()) return false;
-    rebuild_table();
+  // It leaves an empty table, with room for what frameless arcs usually add.
+  TORCHEXT_DEVICE bool list_candidates(double threshold) {
+    this->clear_table(0);
+    if (!append_reaching<false>(active(), threshold)) return false;
+    if (listed_ + (listed_ / 4) > table_.size / 2) {
+      this->clear_table(listed_ + (listed_ / 4));
+      crew_.sync();
+    }
     return true;
   }
 
-  // With room for what frameless arcs usually add.
-  TORCHEXT_DEVICE void rebuild_table() {
-    this->clear_table(listed_ + (listed_ / 2));
-    crew_.sync();
-    merge(0);
+  // Enters a candidate, and gives the one that so loses its state, or -1. The higher score wins, and then the
+  // lower arc.
+  template <class List>
+  TORCHEXT_DEVICE int32_t merge(const List& list, int32_t entry, double score, int32_t state) {
+    int32_t slot = table_.first(state);
+    for (int32_t expected = -1;;) {
+      const int32_t holder = crew_.swap_if(&table_.slots[slot], expected, entry);
+      if (holder == expected) return holder;
+      const Candidate& other = list[holder];
+      if (other.state != state) {
+        slot = table_.next(slot);
+      } else if (score > other.score || (score == other.score && list[entry].arc < other.arc)) {
+        expected = holder;
+      } else {
+        return entry;
+      }
+    }
   }
 
-  // Enters the candidates from `begin` on. The higher score wins a state, and then the lower arc.
-  TORCHEXT_DEVICE void merge(int32_t begin) {
-    share(begin, listed_, [&](int32_t entry) {
-      Candidate& own = common_.candidates[entry];
-      int32_t slot = table_.first(own.state);
-      for (int32_t expected = -1;;) {
-        const int32_t holder = crew_.swap_if(&table_.slots[slot], expected, entry);
-        if (holder == expected) {
-          if (holder >= 0) common_.candidates[holder].alive = 0;
-          return;
-        }
-        const Candidate& other = common_.candidates[holder];
-        if (other.state != own.state) {
-          slot = table_.next(slot);
-        } else if (own.score > other.score || (own.score == other.score && own.arc < other.arc)) {
-          expected = holder;
-        } else {
-          own.alive = 0;
-          return;
-        }
-      }
+  // The bins get the keys of the candidates that stay alive.
+  TORCHEXT_DEVICE void merge_and_count(const KeyRange& keys, double cutoff) {
+    const auto list = candidates();
+    const int32_t shift = keys.shift();
+    const auto count = [&](double score, int32_t change, int32_t* within) {
+      if (score >= cutoff) crew_.add(within, 1);
+      crew_.add(&common_.bins[((keys.high - sort_key(score)) >> shift) % kBins], change);
+    };
+    share(0, listed_, [&](int32_t entry) {
+      const double score = list[entry].score;
+      const int32_t state = list[entry].state;
+      job_.graph.expect_state(state);
+      count(score, 1, &common_.within);
+      const int32_t loser = merge(list, entry, score, state);
+      if (loser < 0) return;
+      list[loser].alive = 0;
+      crew_.add(&common_.lost, 1);
+      count(list[loser].score, -1, &common_.lost_within);
     });
     crew_.sync();
   }
 
-  // The k-th best of the candidates that are alive, from 1, all of which score from `worst` to `best`. Each
-  // round narrows a range of keys to one bin. Keys are scores, and once those are all equal, states.
-  TORCHEXT_DEVICE Rank select(int32_t k, double worst, double best) {
-    uint64_t low = sort_key(worst);
-    uint64_t high = sort_key(best);
-    uint64_t tied = 0;
-    const auto for_keys_in_range = [&](const auto& body) {
+  // Keeps the best `alive_` candidates, and sets the cutoff to the worst of those. `reached` has its bin.
+  TORCHEXT_DEVICE void select(KeyRange keys) {
+    int32_t wanted = alive_;
+    for (;;) {
+      const Reached found = common_.reached[0];
+      wanted -= found.before;
+      keys.narrow(found.bin);
+      if (found.inside <= clamped(listed_ / 32, kFew / 8, kFew)) break;
+      const auto list = candidates();
+      const int32_t shift = keys.shift();
       share(0, listed_, [&](int32_t entry) {
-        const Candidate& own = common_.candidates[entry];
-        uint64_t key = sort_key(own.score);
-        if (tied != 0) key = key == tied ? ~static_cast<uint32_t>(own.state ^ INT32_MIN) : ~uint64_t{0};
-        if (own.alive != 0 && key - low <= high - low) body(entry, key);
+        const Candidate& own = list[entry];
+        const uint64_t key = keys.key(own.score, own.state);
+        if (own.alive != 0 && key >= keys.low && key <= keys.high) crew_.add(&common_.bins[(keys.high - key) >> shift], 1);
       });
       crew_.sync();
-    };
-    for (int32_t left = listed_; left > kFew;) {
-      if (low == high) {
-        tied = low;
-        low = 0;
-        high = UINT32_MAX;
-      }
-      int32_t shift = 0;
-      for (int32_t step = 32; step > 0; step /= 2) {
-        if (((high - low) >> (shift + step - 1)) >= kBins) shift += step;
-      }
-      crew_.sync();
-      share(0, kBins, [&](int32_t bin) { common_.bins[bin] = 0; });
-      crew_.sync();
-      for_keys_in_range([&](int32_t, uint64_t key) { crew_.add(&common_.bins[(high - key) >> shift], 1); });
-      accumulate_bins();
-      const int32_t bin = bin_reaching(k);
-      const int32_t better = bin == 0 ? 0 : common_.bins[bin - 1];
-      left = common_.bins[bin] - better;
-      k -= better;
-      high -= static_cast<uint64_t>(bin) << shift;
-      low = high - smaller(high - low, (uint64_t{1} << shift) - 1);
+      find_bins(wanted, wanted);
     }
+    split(keys, wanted);
+  }
 
-    for_keys_in_range([&](int32_t entry, uint64_t) { common_.few[crew_.add(&common_.gathered, 1) % kFew] = entry; });
-    const int32_t count = smaller(common_.gathered, kFew);
-    share(0, count, [&](int32_t index) {
-      const Rank own = rank_of(common_.few[index]);
-      int32_t place = 1;
-      for (int32_t other = 0; other < count; ++other) place += rank_of(common_.few[other]).beats(own) ? 1 : 0;
-      if (place == k) common_.chosen = common_.few[index];
+  // Keeps the candidates above a range that holds few, and the best `wanted` of those.
+  TORCHEXT_DEVICE void split(const KeyRange& keys, int32_t wanted) {
+    const auto list = candidates();
+    // What is dropped stays in the table, where whatever a frameless arc brings beats it.
+    const auto settle = [&](int32_t entry, int32_t state, bool keeps) {
+      if (keeps) {
+        this->template plan<true>(entry, state);
+        job_.graph.expect_arcs(state);
+      } else {
+        list[entry].score = -kInfinity;
+        list[entry].alive = 0;
+      }
+    };
+    share(0, listed_, [&](int32_t entry) {
+      const Candidate& own = list[entry];
+      const Contender contender{own.score, own.state, entry};
+      if (own.alive == 0) return;
+      const uint64_t key = keys.key(contender.score, contender.state);
+      if (key < keys.low || key > keys.high) {
+        settle(entry, contender.state, key > keys.high);
+      } else {
+        common_.few[static_cast<uint32_t>(crew_.add(&common_.gathered, 1)) % kFew] = contender;
+      }
     });
     crew_.sync();
-    if (leads()) common_.gathered = 0;
-    return rank_of(common_.chosen);
+    if (wanted == 0) return;
+    const int32_t count = smaller(common_.gathered, kFew);
+    share(0, count, [&](int32_t index) {
+      const Contender own = common_.few[index];
+      int32_t place = 1;
+      TORCHEXT_NO_UNROLL
+      for (int32_t i = 0; i < count; ++i) {
+        const Contender other = common_.few[i];
+        place += other.score > own.score || (other.score == own.score && other.state < own.state) ? 1 : 0;
+      }
+      if (place == wanted) common_.cutoff = own.score;
+      settle(own.entry, own.state, place <= wanted);
+    });
+    crew_.sync();
   }
 
-  // Each round starts from the candidates that the last one added. A source is stored inverted, which marks
-  // the arc as frameless.
+  // Step 4. Each round starts from the candidates that the last one added.
   TORCHEXT_DEVICE bool follow_frameless(double cutoff) {
-    for (int32_t begin = 0, round = 0;; ++round) {
+    for (int32_t round = 0; this->end_plan(); ++round) {
+      if (!this->planned_any()) {
+        alive_ += common_.revived;
+        return true;
+      }
       // A candidate of round r ends a path through r states.
       if (round > listed_) return stop(Status::kCycle);
-      const int32_t end = listed_;
-      this->template follow<true>(
-          common_.candidates, {begin, end}, [&](const Candidate& own) {
-            if (own.alive != 0) job_.graph.expect_arcs(own.state);
-            return own.alive != 0;
-          },
-          [&](int32_t entry, int32_t arc, double score) {
-            if (score >= cutoff) append(~common_.candidates[entry].state, arc, score);
-          });
-      if (!count_listed()) return false;
-      if (listed_ == end) return true;
-      begin = end;
-      if (listed_ <= table_.size / 2) {
-        merge(begin);
-      } else {
-        const int32_t added = listed_ - begin;
-        remove_dead();
-        begin = listed_ - added;
-        rebuild_table();
+      int32_t begin = listed_;
+      if (!append_reaching<true>(candidates(), cutoff)) return false;
+      if (listed_ > table_.size / 2) [[unlikely]] {
+        begin = make_room(listed_ - begin);
       }
+      const auto list = candidates();
+      share(begin, listed_, [&](int32_t entry) {
+        const int32_t state = list[entry].state;
+        const int32_t loser = merge(list, entry, list[entry].score, state);
+        if (loser >= 0) list[loser].alive = 0;
+        if (loser == entry) return;
+        if (loser < 0 || list[loser].score == -kInfinity) crew_.add(&common_.revived, 1);
+        this->template plan<true>(entry, state);
+      });
+      crew_.sync();
     }
+    return false;
   }
 
-  // In order, and in place.
-  TORCHEXT_DEVICE void remove_dead() {
+  // Removes the dead candidates, in order and in place, and makes a larger table of all but the last `added`.
+  // Gives where those begin.
+  TORCHEXT_DEVICE int32_t make_room(int32_t added) {
+    const auto list = candidates();
     int32_t kept = 0;
-    for (int32_t tile = 0; tile < listed_; tile += crew_.size()) {
+    for (int32_t tile = 0; tile < listed_; tile += Crew::kSize) {
       const int32_t entry = tile + crew_.member();
-      const Candidate own = entry < listed_ ? common_.candidates[entry] : Candidate{};
+      const Candidate own = entry < listed_ ? list[entry] : Candidate{};
       const Scanned scanned = crew_.scan(own.alive);
-      if (own.alive != 0) common_.candidates[kept + scanned.before] = own;
+      if (own.alive != 0) list[kept + scanned.before] = own;
       kept += scanned.total;
     }
     listed_ = kept;
     if (leads()) common_.listed = kept;
+    this->clear_table(kept + (kept / 2));
+    crew_.sync();
+    this->fill_table(list, kept - added);
+    crew_.sync();
+    return kept - added;
   }
-
-  float arcs_per_state_ = 1;
 };
 
 }  // namespace torchext::decode

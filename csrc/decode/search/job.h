@@ -30,9 +30,17 @@ struct Options {
 struct Candidate {
   double score;
   int32_t state;
-  int32_t arc;
-  int32_t source;
   int32_t alive;
+  int32_t arc;
+  int32_t source;  // inverted if the arc is frameless
+};
+
+// Consecutive arcs that one thread follows, from the state of an entry in some list.
+struct alignas(16) Group {
+  int32_t entry;
+  int32_t state;
+  int32_t begin;
+  int32_t end;
 };
 
 // An active state. Its slack is how far the best whole path through it falls short of the best of all.
@@ -80,7 +88,7 @@ enum class Status : int8_t {
   kCycle,
   kTooManyOutputs,
   // A buffer was too small.
-  kCandidatesFull,
+  kCandidatesFull,  // or the groups
   kTokensFull,
   kHistoryFull,
   kOutputsFull,
@@ -98,19 +106,29 @@ struct Outcome {
 
 struct Buffers {
   Array<Candidate> candidates;
+  Array<Group> groups;  // as many as candidates, and those no fewer than tokens
   Array<Token> active;
-  Token* later = nullptr;    // as many as `active`
-  int32_t* slots = nullptr;  // table_slots(candidates.size), and there are no fewer candidates than tokens
-  double* row = nullptr;     // [V]
-  Array<Stored> history;
+  Array<Token> later;
+  Array<int32_t> slots;  // table_slots(candidates.size)
+  Array<double> row;     // [V]
+  // The history is a list of pages: those that are reserved for this worker, and then some from the pool.
+  Array<int32_t> pages;
+  Range reserved;
 };
 
 // A power of two.
 TORCHEXT_HD int32_t table_slots(int32_t entries) {
-  int32_t slots = 256;
+  int32_t slots = 2048;
   while (slots / 2 < entries) slots *= 2;
   return slots;
 }
+
+struct Pool {
+  Stored* entries = nullptr;
+  int32_t page_bits = 0;
+  Range pages;
+  int32_t* taken = nullptr;
+};
 
 struct Job {
   Graph graph;
@@ -120,6 +138,7 @@ struct Job {
   Array<const Task> tasks;
   int32_t* taken = nullptr;
   Array<const Buffers> workers;
+  Pool pool;
   Outcome* outcomes = nullptr;  // for each task
   // [B, T]: what `units` has for each arc of the best paths that takes a frame.
   int64_t* pdfs = nullptr;

@@ -3,12 +3,14 @@
 
 #include "core/errors.h"
 #include "decode/search/job.h"
+#include "parallel/algorithms.h"
 
 namespace torchext::decode {
 namespace {
 
 constexpr int64_t kMostCandidates = 1 << 29;
-constexpr int64_t kMostStored = std::numeric_limits<int32_t>::max();
+constexpr int32_t kLargestPageBits = 14;
+constexpr int64_t kMostStored = (int64_t{1} << 31) - (1 << kLargestPageBits);
 constexpr int64_t kMostBatchOutputs = 1 << 30;
 
 // What each worker has room for in one frame.
@@ -18,7 +20,7 @@ struct Sizes {
   int64_t usual_tokens;  // the history is sure to suffice if no frame has more
 
   int64_t bytes(int64_t pdfs) const {
-    return (2 * tokens * sizeof(Token)) + (candidates * sizeof(Candidate)) +
+    return (2 * tokens * sizeof(Token)) + (candidates * (sizeof(Candidate) + sizeof(Group))) +
            (table_slots(candidates) * sizeof(int32_t)) + (pdfs * sizeof(double));
   }
 
@@ -61,42 +63,41 @@ bool grow(Sizes& sizes, const Sizes& tried, const Outcome& outcome, int64_t item
   return true;
 }
 
-// As many workers as the memory allows. What is left goes to their histories, by their first items' lengths.
-std::vector<Buffers> make_workers(Workspace& work, const std::vector<Task>& tasks, const Sizes& sizes,
-                                  int64_t pdfs, int64_t memory) {
-  int64_t count = 0;
-  int64_t frames = 0;
-  for (; count < smaller(most_workers(), std::ssize(tasks)); ++count) {
-    const int64_t bytes = sizes.bytes(pdfs) + (sizes.least_history(tasks[count].length) * sizeof(Stored));
-    if (count > 0 && bytes > memory) break;
+// Starts as many workers as the memory allows. What is left becomes the pool.
+void make_workers(Workspace& work, Job& job, const std::vector<Task>& tasks, const Sizes& sizes, int64_t memory) {
+  const int64_t pdfs = job.acoustics.scores.sizes[2];
+  const int32_t page_bits = smaller(bits_for(sizes.tokens), kLargestPageBits);
+  const int64_t page = int64_t{1} << page_bits;
+  std::vector<Buffers> workers;
+  int64_t reserved = 0;
+  int64_t wanted = 0;
+  for (const Task& task : tasks) {
+    const int64_t pages = divide_up(sizes.least_history(task.length), page);
+    const int64_t bytes = sizes.bytes(pdfs) + (pages * page * sizeof(Stored));
+    if (std::ssize(workers) == most_workers() || (!workers.empty() && bytes > memory)) break;
+    workers.emplace_back().reserved = {static_cast<int32_t>(reserved), static_cast<int32_t>(reserved + pages)};
     memory -= bytes;
-    frames += tasks[count].length + 1;
+    reserved += pages;
+    wanted += divide_up(sizes.most_history(task.length), page) - pages;
   }
-  const int64_t spare = larger<int64_t>(memory, 0) / sizeof(Stored) / frames;
+  const int64_t count = std::ssize(workers);
+  const int64_t page_bytes = (page * sizeof(Stored)) + (count * sizeof(int32_t));
+  const int32_t pages = Workspace::array_size(reserved + clamped<int64_t>(memory / page_bytes, 0, wanted));
+  job.pool = {work.allocate<Stored>(pages * page), page_bits, {static_cast<int32_t>(reserved), pages},
+              work.filled<int32_t>(1, 0).data};
 
-  std::vector<Buffers> workers(count);
-  int64_t stored = 0;
-  for (int64_t w = 0; w < count; ++w) {
-    const int64_t length = tasks[w].length;
-    stored += workers[w].history.size = smaller(sizes.least_history(length) + (spare * (length + 1)), sizes.most_history(length));
-  }
-  const int64_t slots = table_slots(sizes.candidates);
-  auto* history = work.allocate<Stored>(stored);
-  auto* candidates = work.allocate<Candidate>(count * sizes.candidates);
-  auto* tokens = work.allocate<Token>(count * 2 * sizes.tokens);
-  auto* tables = work.allocate<int32_t>(count * slots);
-  auto* rows = work.allocate<double>(count * pdfs);
-  for (int64_t w = 0; w < count; ++w) {
-    Buffers& own = workers[w];
-    own.candidates = {candidates + (w * sizes.candidates), static_cast<int32_t>(sizes.candidates)};
-    own.active = {tokens + (2 * w * sizes.tokens), static_cast<int32_t>(sizes.tokens)};
-    own.later = own.active.data + sizes.tokens;
-    own.slots = tables + (w * slots);
-    own.row = rows + (w * pdfs);
-    own.history.data = history;
-    history += own.history.size;
-  }
-  return workers;
+  const auto give = [&]<class T>(int64_t size, Array<T> Buffers::* buffer) {
+    T* all = work.allocate<T>(count * size);
+    for (int64_t w = 0; w < count; ++w) workers[w].*buffer = {all + (w * size), static_cast<int32_t>(size)};
+  };
+  give(sizes.candidates, &Buffers::candidates);
+  give(sizes.candidates, &Buffers::groups);
+  give(sizes.tokens, &Buffers::active);
+  give(sizes.tokens, &Buffers::later);
+  give(table_slots(sizes.candidates), &Buffers::slots);
+  give(pdfs, &Buffers::row);
+  give(smaller<int64_t>(pages, kMostStored / page), &Buffers::pages);
+  job.workers = work.upload<Buffers>(workers);
 }
 
 // Tasks that have no room for their outputs yet get as much as `outputs.size` says.
@@ -144,7 +145,7 @@ std::vector<Outcome> search(Workspace& work, Job job, const std::vector<int64_t>
     auto* spans = attempt.allocate<Range>(frames);
     for (Task& task : tasks) spans = (task.spans = spans) + task.length + 1;
     job.tasks = attempt.upload<Task>(tasks);
-    job.workers = attempt.upload<Buffers>(make_workers(attempt, tasks, sizes, job.acoustics.scores.sizes[2], memory));
+    make_workers(attempt, job, tasks, sizes, memory);
     job.taken = attempt.filled<int32_t>(1, 0).data;
     const Array<Outcome> reported = attempt.scratch<Outcome>(job.tasks.size);
     job.outcomes = reported.data;

@@ -1,10 +1,10 @@
 // Takes items forwards through their frames, then backwards to a best path or a lattice.
 //
-// The history holds the tokens of the latest frames. When it is full, one frame is kept as a checkpoint and
-// the rest is forgotten. The backward pass computes it again, which gives the same tokens.
+// The history holds the tokens of the latest frames. When it is full and the pool is empty, one frame is kept as
+// a checkpoint and the rest is forgotten. The backward pass computes it again, which gives the same tokens.
 //
 //   [checkpoint, its header] [checkpoint, its header] [frame] [frame] ...
-//                                                     ^ floor_
+//                                                     ^ floor
 //
 // A header holds the checkpoint's size as its state, and the frame that follows as its arc.
 #pragma once
@@ -16,190 +16,232 @@ namespace torchext::decode {
 template <class Crew>
 class Search : Forward<Crew> {
   using Base = Forward<Crew>;
-  using Base::active_, Base::common_, Base::count_, Base::crew_, Base::job_, Base::listed_, Base::status_;
-  using Base::emit, Base::leads, Base::share, Base::span_of, Base::stop, Base::table_;
+  using Base::active, Base::emit, Base::leads, Base::share, Base::stop, Base::table_;
+  using Base::active_, Base::alive_, Base::common_, Base::crew_, Base::job_;
 
  public:
-  TORCHEXT_DEVICE Search(Crew crew, Common<Crew>& common, const Job& job) : Base(crew, common, job) {}
+  TORCHEXT_DEVICE Search(Crew crew, Common& common, const Job& job) : Base(crew, common, job) {}
 
-  // `near_row` and `near_slots` are fast memory, which is used where it is large enough.
-  TORCHEXT_DEVICE void work(int32_t worker, Array<double> near_row, Array<int32_t> near_slots) {
+  // `near` is fast memory for the beginnings of the worker's buffers.
+  TORCHEXT_DEVICE void work(int32_t worker, const Buffers& near) {
     if (leads()) {
-      Buffers& buffers = common_.buffers = job_.workers[worker];
-      if (near_row.size >= this->width()) buffers.row = near_row.data;
-      common_.candidates.far = buffers.candidates.data;
-      common_.active.far = buffers.active.data;
-      common_.later.far = buffers.later;
-      common_.near_slots = near_slots;
+      common_.near = near;
+      common_.far = job_.workers[worker];
+      if (near.row.size >= common_.far.row.size) common_.far.row.data = near.row.data;
+      common_.history_size = 0;
+      common_.task_index = worker;
     }
-    for (int32_t index = worker; index < job_.tasks.size;) {
+    crew_.sync();
+    while (common_.task_index < job_.tasks.size) {
+      share(0, kBins, [&](int32_t bin) { common_.bins[bin] = 0; });
+      share(0, 3, [&](int32_t turn) { common_.groups[turn] = common_.wides[turn] = 0; });
       if (leads()) {
-        common_.task = job_.tasks[index];
-        common_.kept = common_.gathered = common_.emitted = 0;
+        common_.task = job_.tasks[common_.task_index];
+        common_.outcome = {.outputs = common_.task.outputs.data};
+        common_.emitted = common_.floor = common_.first_frame = common_.widest = 0;
       }
       crew_.sync();
-      const Outcome outcome = search_item();
+      const bool done = search_item();
       crew_.sync();
       if (leads()) {
-        job_.outcomes[index] = outcome;
-        common_.chosen = job_.workers.size + atomic_add(job_.taken, 1);
+        Outcome& outcome = common_.outcome;
+        if (done) outcome.count = common_.emitted;
+        if (done && outcome.count > common_.task.outputs.size) outcome.status = Status::kOutputsFull;
+        job_.outcomes[common_.task_index] = outcome;
+        common_.task_index = job_.workers.size + atomic_add(job_.taken, 1);
       }
       crew_.sync();
-      index = common_.chosen;
     }
   }
 
  private:
-  TORCHEXT_DEVICE Outcome search_item() {
-    status_ = Status::kDone;
-    floor_ = widest_ = 0;
-    reached_final_ = false;
-    const int32_t length = common_.task.length;
-    for (int32_t frames = length; frames >= 0 && status_ == Status::kDone;) {
-      if (!fill_history(frames) || (frames == length && !find_end())) break;
-      for (; frames >= first_frame_; --frames) {
-        if (!(job_.options.lattices ? prune(frames) : trace(frames))) break;
+  TORCHEXT_DEVICE bool search_item() {
+    for (int32_t frames = common_.task.length;;) {
+      if (!fill_history(frames) || (frames == common_.task.length && !find_end())) return false;
+      for (const int32_t first = common_.first_frame; frames >= first; --frames) {
+        if (!(job_.options.lattices ? prune(frames) : trace(frames))) return false;
       }
-      if (floor_ > 0) floor_ -= 1 + common_.buffers.history.data[floor_ - 1].state;
+      if (frames < 0) return true;
+      crew_.sync();
+      if (leads()) {
+        const int32_t floor = common_.floor -= 1 + history(common_.floor - 1).state;
+        common_.first_frame = floor == 0 ? 0 : history(floor - 1).arc;
+      }
+      crew_.sync();
+    }
+  }
+
+  TORCHEXT_DEVICE Stored& history(int32_t index) const {
+    const int32_t bits = job_.pool.page_bits;
+    return job_.pool.entries[(int64_t{common_.far.pages.data[index >> bits]} << bits) + (index & ((1 << bits) - 1))];
+  }
+
+  // Whether the history has this size, once it has taken what pages it can.
+  TORCHEXT_DEVICE bool history_holds(int64_t size) {
+    if (size <= common_.history_size) [[likely]] {
+      return true;
     }
     crew_.sync();
-    if (status_ == Status::kDone) {
-      count_ = common_.emitted;
-      if (count_ > common_.task.outputs.size) status_ = Status::kOutputsFull;
+    const Pool& pool = job_.pool;
+    Buffers& own = common_.far;
+    while (leads() && size > common_.history_size && own.pages.has(common_.history_size >> pool.page_bits)) {
+      const bool reserved = own.reserved.size() > 0;
+      const int32_t page = reserved ? own.reserved.begin++ : pool.pages.begin + atomic_add(pool.taken, 1);
+      if (page >= pool.pages.end) {
+        own.pages.size = 0;
+      } else {
+        own.pages.data[common_.history_size >> pool.page_bits] = page;
+        common_.history_size += 1 << pool.page_bits;
+      }
     }
-    return {status_, reached_final_, best_, count_, common_.task.outputs.data};
+    crew_.sync();
+    return size <= common_.history_size;
   }
 
   // Runs from the last checkpoint, or from the start, until `last` frames are consumed.
   TORCHEXT_DEVICE bool fill_history(int32_t last) {
-    Stored* history = common_.buffers.history.data;
-    const bool again = last < common_.task.length;
-    crew_.sync();
-    first_frame_ = 0;
-    if (floor_ > 0) {
-      const Stored header = history[floor_ - 1];
-      first_frame_ = header.arc;
-      load_active({floor_ - 1 - header.state, floor_ - 1});
-    }
-    int32_t top = floor_;
-    for (int32_t frames = first_frame_; frames <= last; ++frames) {
-      if (!this->advance(frames)) return false;
-      const int32_t states = this->count_alive(kLowest);
-      if (states > common_.buffers.active.size) return stop(Status::kTokensFull, states);
-      widest_ = larger(widest_, states);
-      if (states > common_.buffers.history.size - top) {
-        if (again || frames == 0 || active_ + 1 + states > common_.buffers.history.size - floor_) {
-          return stop(Status::kHistoryFull, widest_);
+    int32_t top = common_.floor;
+    active_ = this->listed_ = 0;
+    this->recent_best_ = top == 0 ? 0 : resume();
+    this->arcs_per_state_ = 1;
+    for (int32_t frames = common_.first_frame; frames <= last; ++frames) {
+      if (!this->advance(frames == 0, frames == 0 ? 0 : this->load_row(frames - 1))) return false;
+      if (alive_ > common_.far.active.size) return stop(Status::kTokensFull, alive_);
+      if (leads()) common_.widest = larger(common_.widest, alive_);
+      if (!history_holds(int64_t{top} + alive_)) [[unlikely]] {
+        top = common_.floor + active_ + 1;
+        if (last < common_.task.length || frames == 0 || alive_ > common_.history_size - top) {
+          return stop(Status::kHistoryFull, common_.widest);
         }
-        share(0, active_, [&](int32_t entry) {
-          history[floor_ + entry] = Stored::scored(common_.active[entry].state, common_.active[entry].score);
-        });
-        if (leads()) history[floor_ + active_] = {active_, frames, 0};
-        top = floor_ += active_ + 1;
-        first_frame_ = frames;
-        crew_.sync();
+        make_checkpoint(top - 1, frames);
       }
-      activate(history + top);
-      active_ = states;
-      if (leads()) span_of(frames) = {top, top + states};
-      top += states;
+      activate(top, frames < last);
+      if (leads()) common_.task.spans[frames] = {top, top + alive_};
+      top += active_ = alive_;
     }
     crew_.sync();
     return true;
   }
 
-  TORCHEXT_DEVICE void activate(Stored* stored) {
-    share(0, listed_, [&](int32_t entry) {
-      const Candidate own = common_.candidates[entry];
-      if (own.alive == 0) return;
-      const int32_t place = crew_.add(&common_.kept, 1);
-      common_.active[place].score = own.score;
-      common_.active[place].state = own.state;
-      stored[place] =
-          job_.options.lattices ? Stored::scored(own.state, own.score) : Stored{own.state, own.arc, own.source};
+  TORCHEXT_DEVICE void make_checkpoint(int32_t header, int32_t next_frame) {
+    share(0, active_, [&](int32_t entry) {
+      history(header - 1 - entry) = Stored::scored(active()[entry].state, active()[entry].score);
     });
     crew_.sync();
-    if (leads()) common_.kept = 0;
+    if (!leads()) return;
+    history(header) = {active_, next_frame, 0};
+    common_.floor = header + 1;
+    common_.first_frame = next_frame;
+  }
+
+  // Makes the last checkpoint's states active, and gives their best score.
+  TORCHEXT_DEVICE double resume() {
+    const int32_t header = common_.floor - 1;
+    load_active({header - history(header).state, header});
+    double best = kLowest;
+    share(0, active_, [&](int32_t entry) {
+      best = larger(best, active()[entry].score);
+      this->template plan<false>(entry, active()[entry].state);
+    });
+    return crew_.largest(best);
+  }
+
+  // The candidates that are alive become the active states, and go into the history from `top` on.
+  TORCHEXT_DEVICE void activate(int32_t top, bool goes_on) {
+    const auto list = this->candidates();
+    const auto tokens = active();
+    share(0, this->listed_, [&](int32_t entry) {
+      const Candidate own = list[entry];
+      if (own.alive == 0) return;
+      const int32_t place = crew_.add(&common_.kept, 1);
+      if (goes_on) this->template plan<false>(place, own.state);
+      Token& token = tokens[place];
+      token.score = own.score;
+      token.state = own.state;
+      history(top + place) =
+          job_.options.lattices ? Stored::scored(own.state, own.score) : Stored{own.state, own.arc, own.source};
+    });
   }
 
   // In reverse, so that one thread meets a chain of frameless arcs from its end.
   TORCHEXT_DEVICE void load_active(Range span) {
-    const Stored* history = common_.buffers.history.data;
+    const auto tokens = active();
     active_ = span.size();
     share(0, active_, [&](int32_t entry) {
-      const Stored stored = history[span.end - 1 - entry];
-      common_.active[entry] = {stored.score(), kInfinity, stored.state};
+      const Stored stored = history(span.end - 1 - entry);
+      tokens[entry] = {stored.score(), kInfinity, stored.state};
     });
-    crew_.sync();
   }
 
-  TORCHEXT_DEVICE double ending(const Token& token) const {
-    if (!reached_final_) return token.score;
+  TORCHEXT_DEVICE double ending(const Token& token, bool reached_final) const {
+    if (!reached_final) return token.score;
     return token.score + times(job_.graph.final_score(token.state), job_.options.graph_scale);
   }
 
   // The best score, and the lowest state that ends with it.
   TORCHEXT_DEVICE bool find_end() {
-    bool found = false;
-    share(0, active_, [&](int32_t entry) {
-      found = found || job_.graph.final_score(common_.active[entry].state) > -kInfinity;
-    });
-    reached_final_ = crew_.any(found);
+    bool reached = false;
+    share(0, active_, [&](int32_t entry) { reached |= job_.graph.final_score(active()[entry].state) > -kInfinity; });
+    reached = crew_.any(reached);
     double best = -kInfinity;
-    share(0, active_, [&](int32_t entry) { best = larger(best, ending(common_.active[entry])); });
-    best_ = resolved(crew_.largest(best));
-    if (best_ == -kInfinity || !(reached_final_ || job_.options.allow_partial)) return stop(Status::kNoPath);
-    if (!(best_ < kInfinity)) return stop(Status::kNotANumber);
+    share(0, active_, [&](int32_t entry) { best = larger(best, ending(active()[entry], reached)); });
+    best = resolved(crew_.largest(best));
+    if (best == -kInfinity || !(reached || job_.options.allow_partial)) return stop(Status::kNoPath);
+    if (!(best < kInfinity)) return stop(Status::kNotANumber);
     double lowest = -kInfinity;
     share(0, active_, [&](int32_t entry) {
-      const Token& token = common_.active[entry];
-      if (ending(token) == best_) lowest = larger(lowest, -static_cast<double>(token.state));
+      const Token& token = active()[entry];
+      if (ending(token, reached) == best) lowest = larger(lowest, -static_cast<double>(token.state));
     });
-    state_ = static_cast<int32_t>(-crew_.largest(lowest));
+    const auto state = static_cast<int32_t>(-crew_.largest(lowest));
+    if (leads()) {
+      common_.outcome.score = best;
+      common_.outcome.reached_final = reached;
+      common_.step.source = state;
+    }
+    crew_.sync();
     return true;
   }
 
   TORCHEXT_DEVICE bool outputs_fit() {
-    crew_.sync();
-    return in_range(common_.emitted, kMostOutputs + 1) || stop(Status::kTooManyOutputs);
+    return static_cast<uint32_t>(common_.emitted) <= kMostOutputs || stop(Status::kTooManyOutputs);
   }
 
-  // Follows the best path back from `state_`, through frameless arcs and then one that takes a frame.
+  // Follows the best path back, through frameless arcs and then one that takes a frame.
   TORCHEXT_DEVICE bool trace(int32_t frames) {
-    const Range span = span_of(frames);
-    const Stored* history = common_.buffers.history.data;
+    const Range span = common_.task.spans[frames];
+    expect_frame_before(span);
+    int32_t state = common_.step.source;
     for (int32_t steps = 0; steps < span.size(); ++steps) {
-      share(span.begin, span.end, [&](int32_t entry) {
-        if (history[entry].state == state_) common_.step = history[entry];
-      });
-      if (!outputs_fit()) return false;
-      const Stored step = common_.step;
       crew_.sync();
+      if (!outputs_fit()) return false;
+      share(span.begin, span.end, [&](int32_t entry) {
+        const Stored stored = history(entry);
+        if (stored.state == state) common_.step = stored;
+      });
+      crew_.sync();
+      const Stored step = common_.step;
       if (step.arc < 0) return true;
       const bool frameless = step.source < 0;
       const int32_t frame = frameless ? frames : frames - 1;
-      state_ = frameless ? ~step.source : step.source;
-      // The last member has the least other work.
-      if (crew_.member() == crew_.size() - 1) {
+      state = frameless ? ~step.source : step.source;
+      if (leads()) {
         const int32_t word = job_.graph.words[step.arc];
         const int64_t first = common_.task.item * job_.acoustics.scores.sizes[1];
         if (!frameless) job_.pdfs[first + frame] = job_.units[step.arc];
-        if (word != 0) emit({frame, state_, step.arc});
+        if (word != 0) emit({frame, state, step.arc});
       }
       if (!frameless) return true;
     }
     return stop(Status::kCycle);
   }
 
-  template <class List>
-  TORCHEXT_DEVICE void index(List& list, int32_t count) {
-    this->clear_table(count);
-    crew_.sync();
-    share(0, count, [&](int32_t entry) {
-      int32_t slot = table_.first(list[entry].state);
-      while (crew_.swap_if(&table_.slots[slot], -1, entry) >= 0) slot = table_.next(slot);
-    });
-    crew_.sync();
+  // The history is read backwards, long after it was written. The members in the middle are mostly idle.
+  TORCHEXT_DEVICE void expect_frame_before(Range span) const {
+    constexpr int32_t kInLine = 128 / sizeof(Stored);
+    const int32_t line = crew_.member() - (Crew::kSize / 2);
+    const int32_t index = span.begin - 1 - (line * kInLine);
+    if (line >= 0 && line * kInLine < span.size() && index >= 0) prefetch(&history(index));
   }
 
   // Emits the lattice's edges that leave one frame's states, and leaves those states in `later`.
@@ -207,93 +249,95 @@ class Search : Forward<Crew> {
   // An edge's slack is its target's, plus what it loses against the best way into that target. That loss is
   // exactly 0 on the best way, so rounding cuts neither the best path nor any state's way in or out.
   TORCHEXT_DEVICE bool prune(int32_t frames) {
-    const Graph& graph = job_.graph;
-    const double beam = smaller(job_.options.lattice_beam + rounding(best_), -kLowest);
-    load_active(span_of(frames));
-    const auto keep = [&](int32_t entry, int32_t arc, double slack) {
+    const double beam = smaller(job_.options.lattice_beam + rounding(common_.outcome.score), -kLowest);
+    const Range span = common_.task.spans[frames];
+    expect_frame_before(span);
+    load_active(span);
+    const auto tokens = active();
+    const auto later = this->tiered(&Buffers::later);
+    const auto keep = [&](int32_t entry, int32_t state, int32_t arc, double slack) {
       if (!(slack <= beam)) return;
-      crew_.lower(&common_.active[entry].slack, slack);
-      emit({frames, common_.active[entry].state, arc});
+      crew_.lower(&tokens[entry].slack, slack);
+      emit({frames, state, arc});
     };
     if (frames == common_.task.length) {
+      crew_.sync();
       share(0, active_, [&](int32_t entry) {
-        const Token& token = common_.active[entry];
-        keep(entry, graph.leaving(token.state, true).end, best_ - ending(token));
+        const int32_t state = tokens[entry].state;
+        keep(entry, state, job_.graph.leaving(state, true).end, common_.outcome.score - ending(tokens[entry], common_.outcome.reached_final));
       });
     } else {
+      const int32_t targets = common_.later;
+      this->clear_table(targets);
       const double top = this->load_row(frames);
-      const double heaviest = this->heaviest_arc();
-      const double needed = needed_for(common_.later, later_, beam);
-      index(common_.later, later_);
-      this->template follow<false>(
-          common_.active, {0, active_}, [&](const Token& token) { return (token.score + heaviest) + top >= needed; },
-          [&](int32_t entry, int32_t arc, double score) {
-            const int32_t found = score >= needed ? table_.find(common_.later, graph.targets[arc]) : -1;
-            if (found < 0) return;
-            const Token& target = common_.later[found];
-            keep(entry, arc, (target.score - score) + target.slack);
-          });
+      const double heaviest = heaviest_arc();
+      // Every edge into those states reaches this. It only saves work.
+      const double needed = (common_.needed - beam) - (rounding(common_.needed) + rounding(beam));
+      this->fill_table(later, targets);
+      share(0, active_, [&](int32_t entry) {
+        const Token& token = tokens[entry];
+        if ((token.score + heaviest) + top >= needed) this->template plan<false>(entry, token.state);
+      });
+      crew_.sync();
+      if (!this->end_plan()) return false;
+      this->template walk<false>(tokens, [&](const Group& group, int32_t arc, const int32_t& target, double score) {
+        const int32_t found = score >= needed ? table_.find(later, target) : -1;
+        if (found >= 0) keep(group.entry, group.state, arc, (later[found].score - score) + later[found].slack);
+      });
     }
     crew_.sync();
-    if (!prune_frameless(frames, beam)) return false;
+    if (leads()) common_.later = 0;
+    if (!prune_frameless(frames, beam) || !outputs_fit()) return false;
 
+    double highest = -kInfinity;
     share(0, active_, [&](int32_t entry) {
-      if (common_.active[entry].slack <= beam) common_.later[crew_.add(&common_.kept, 1)] = common_.active[entry];
+      const Token token = tokens[entry];
+      if (!(token.slack <= beam)) return;
+      later[crew_.add(&common_.later, 1)] = token;
+      highest = larger(highest, -(token.score + token.slack));
     });
-    crew_.sync();
-    later_ = common_.kept;
-    if (!outputs_fit()) return false;
-    if (leads()) common_.kept = 0;
+    highest = crew_.largest(highest);
+    if (leads()) common_.needed = -highest;
     return true;
   }
 
   // Lowers slacks along frameless arcs until none changes. One more round then emits the edges.
   TORCHEXT_DEVICE bool prune_frameless(int32_t frames, double beam) {
-    const Graph& graph = job_.graph;
-    const double heaviest = this->heaviest_arc();
-    index(common_.active, active_);
+    const auto tokens = active();
+    this->clear_table(active_);
+    share(0, active_, [&](int32_t entry) { this->template plan<true>(entry, tokens[entry].state); });
+    crew_.sync();
+    if (!this->end_plan()) return false;
+    if (!this->planned_any()) return true;
+    this->fill_table(tokens, active_);
+    crew_.sync();
     bool settled = false;
-    for (int32_t round = 0; round <= active_ + 1; ++round) {
-      const double needed = needed_for(common_.active, active_, beam);
+    for (int32_t round = 0; round <= active_; ++round) {
       bool found = false;
       bool lowered = false;
-      this->template follow<true>(
-          common_.active, {0, active_}, [&](const Token& token) { return token.score + heaviest >= needed; },
-          [&](int32_t entry, int32_t arc, double score) {
-            const int32_t next = table_.find(common_.active, graph.targets[arc]);
-            if (next < 0) return;
-            Token& target = common_.active[next];
-            const double slack = (target.score - score) + crew_.peek(&target.slack);
-            if (!(slack <= beam)) return;
-            found = true;
-            if (settled) emit({frames, common_.active[entry].state, arc});
-            lowered = crew_.lower(&common_.active[entry].slack, slack) > slack || lowered;
-          });
+      this->template walk<true>(tokens, [&](const Group& group, int32_t arc, int32_t target, double score) {
+        const int32_t next = table_.find(tokens, target);
+        if (next < 0) return;
+        const double slack = (tokens[next].score - score) + crew_.peek(&tokens[next].slack);
+        if (!(slack <= beam)) return;
+        found = true;
+        if (settled) emit({frames, group.state, arc});
+        lowered |= crew_.lower(&tokens[group.entry].slack, slack) > slack;
+      });
       if (!crew_.any(found) || settled) return true;
       settled = !crew_.any(lowered);
     }
     return stop(Status::kCycle);
   }
 
-  // A score that every edge of the lattice into these tokens reaches. It only saves work.
-  template <class List>
-  TORCHEXT_DEVICE double needed_for(List& list, int32_t count, double beam) {
-    double highest = -kInfinity;
-    share(0, count, [&](int32_t entry) { highest = larger(highest, -(list[entry].score + list[entry].slack)); });
-    const double lowest = -crew_.largest(highest);
-    return lowest == kInfinity ? lowest : (lowest - beam) - (rounding(lowest) + rounding(beam));
+  // No arc adds more than this, besides its frame's score.
+  TORCHEXT_DEVICE double heaviest_arc() const {
+    const double scale = job_.options.graph_scale;
+    return product(job_.graph.score_range[scale < 0 ? 0 : 1], scale) + larger(job_.options.word_penalty, 0.0);
   }
 
   // Paths that differ only in the order of their sums count as equal, as in graph.make_lattices.
-  TORCHEXT_DEVICE static double rounding(double score) { return 1e-8 + times(fabs(score), 1e-12); }
-
-  int32_t floor_ = 0;
-  int32_t first_frame_ = 0;  // of those in the history
-  int32_t widest_ = 0;
-  bool reached_final_ = false;
-  double best_ = 0;
-  int32_t state_ = 0;  // of the best path, as far back as it is traced
-  int32_t later_ = 0;
+  TORCHEXT_DEVICE static double rounding(double score) { return 1e-8 + product(fabs(score), 1e-12); }
 };
 
 }  // namespace torchext::decode

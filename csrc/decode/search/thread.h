@@ -8,13 +8,9 @@
 namespace torchext::decode {
 
 struct Thread {
-  static constexpr bool kAlone = true;
-  static constexpr int32_t kMostMembers = 1;
-  static constexpr int32_t kCandidates = 0;
-  static constexpr int32_t kTokens = 0;
+  static constexpr int32_t kSize = 1;
 
   static int32_t member() { return 0; }
-  static int32_t size() { return 1; }
 
   static void sync() {}
   static bool any(bool value) { return value; }
