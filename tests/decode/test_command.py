@@ -58,7 +58,9 @@ def test_archives_of_many_batches_with_an_item_that_has_no_path(run):
     assert status == 0 and [line.split()[0].decode() for line in out.splitlines()] == list(scores)
     expected = {f"u{index}": [0, 1, 0][index % 3 :] for index in range(40)}
     assert {key: item.pdfs.tolist() for key, item in io.read_alignments("ali")} == expected
-    assert {key: sum(item.pdfs, []) for key, item in io.read_lattices("lat.gz")} == expected
+    assert {
+        key: [pdf for pdfs in item.pdfs for pdf in pdfs] for key, item in io.read_lattices("lat.gz")
+    } == expected
 
 
 def test_an_archive_on_standard_output_is_not_mixed_with_transcripts(run):

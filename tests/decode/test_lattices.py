@@ -70,7 +70,7 @@ def test_every_edge_is_the_references(device, whole, memory, monkeypatch):
 
 
 def test_frames_of_thousands_of_states(device):
-    arcs, final = random_graph(1, 5000)
+    arcs, _ = random_graph(1, 5000)
     arcs += [(0, state, state % PDFS, -1.0, 0) for state in range(0, 5000, 2)]
     assert_is_reference(
         device, arcs, dict.fromkeys(range(5000), 0.0), *random_scores([4, 2]), 9.0, {"max_active": 2500}
@@ -132,7 +132,7 @@ def test_the_losses_take_it_and_give_the_whole_graphs_gradient(device):
     options = {"beam": math.inf, "lattice_beam": math.inf}
     found = decode.make_lattices(scores, DecodingGraph.from_graph(exact), lengths, **options)
     assert isinstance(found, LatticeBatch) and not any(x.requires_grad for x in found.tensors())
-    assert set(sum(found[0].phones, [])) <= set(range(1, 10))
+    assert {phone for phones in found[0].phones for phone in phones} == set(exact._arrays.phones.tolist())
     losses = lattice.smbr_loss(scores, found, targets), graph.smbr_loss(scores, exact, targets, lengths)
     assert_near(*losses, 1e-9)
     assert_near(*(torch.autograd.grad(loss, scores)[0] for loss in losses), 1e-6)

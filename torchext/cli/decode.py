@@ -5,16 +5,17 @@ import io
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from torchext._ops import InputError
 from torchext._text import printable
 from torchext.cli.options import add_device, chosen_device, count, whole
-from torchext.decode import DecodingGraph, make_lattices
+from torchext.decode import DecodedPath, DecodingGraph, make_lattices
 from torchext.decode._search import labelled_path
 from torchext.io import (
     TransitionModel,
@@ -40,7 +41,7 @@ class Batch(NamedTuple):
 
 
 class Utterance(NamedTuple):
-    """What is printed and written for one key. A field is None if it was not asked for, or there is no path."""
+    """What is printed and written for one key. None was not asked for, or there is no path."""
 
     key: str
     words: list[str] | None
@@ -78,7 +79,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--beam", type=_width, default=16.0, metavar="X", help="how far behind the best a state may be")
     add("--max-active", type=count, default=7000, metavar="N", help="the most states that a frame keeps")
     add("--min-active", type=whole, default=200, metavar="N", help="and the fewest")
-    add("--lattice-beam", type=_width, default=8.0, metavar="X", help="likewise for a path of a lattice")
+    add(
+        "--lattice-beam",
+        type=_width,
+        default=8.0,
+        metavar="X",
+        help="how far behind a lattice's paths may be",
+    )
     add(
         "--acoustic-scale",
         type=_finite,
@@ -170,8 +177,9 @@ def _speller(arguments: argparse.Namespace, graph: DecodingGraph) -> Callable[[i
     if arguments.words is None:
         return str
     symbols = read_symbols(arguments.words, allow_commands=arguments.allow_commands)
-    for word in DecodingTables(*graph.tensors()).words.unique().tolist():
-        if word and (word >= len(symbols) or not symbols[word]):
+    words = DecodingTables(*graph.tensors()).words
+    for word in words[words != 0].unique().tolist():
+        if word >= len(symbols) or not symbols[word]:
             raise ValueError(f"{arguments.words}: expected a symbol for the graph's word {word}, got none")
     return symbols.__getitem__
 
@@ -180,43 +188,42 @@ def _warn(key: str, problem: str) -> None:
     tqdm.write(f"{printable(key)}: {problem}", sys.stderr)
 
 
+def _search(
+    batch: Batch, graph: DecodingGraph, spell: Callable[[int], str], arguments: argparse.Namespace
+) -> list[Utterance]:
+    inputs, options = (batch.scores, graph, batch.lengths), search_options(arguments)
+    best = DecodedPath._make(x.cpu() for x in labelled_path(*inputs, **options))
+    for index in best.score.isnan().nonzero()[:1]:
+        raise ValueError(f"{batch.keys[index]!r}: expected finite scores or -inf, got NaN or +inf")
+    lattices = None
+    if arguments.lattices is not None:
+        try:
+            lattices = make_lattices(*inputs, lattice_beam=arguments.lattice_beam, **options).to("cpu")
+        except InputError as error:
+            raise (
+                error if error.item is None else error.about(error.item, repr(batch.keys[error.item]))
+            ) from None
+
+    found = []
+    for index, (key, length) in enumerate(zip(batch.keys, batch.lengths.tolist(), strict=True)):
+        if best.score[index] == -math.inf:
+            _warn(key, "no path" if arguments.allow_partial else "no path reached a final state")
+            found.append(Utterance(key, None))
+            continue
+        if not best.reached_final[index]:
+            _warn(key, "no path reached a final state, so this one is partial")
+        words = [spell(word) for word in best.words[index, : best.word_lengths[index]].tolist()]
+        alignment = None if arguments.alignments is None else best.pdfs[index, :length].int()
+        found.append(Utterance(key, words, alignment, None if lattices is None else lattices[index]))
+    return found
+
+
 def _decode(arguments: argparse.Namespace, model: TransitionModel | None) -> Iterator[list[Utterance]]:
-    device, options = chosen_device(arguments), search_options(arguments)
+    device = chosen_device(arguments)
     matrices = read_matrices(arguments.scores, allow_commands=arguments.allow_commands)
     graph = read_decoding_graph(arguments.graph, model, allow_commands=arguments.allow_commands)
     spell, graph = _speller(arguments, graph), graph.to(device)
-    for keys, scores, lengths in batches(matrices, graph.num_pdfs, device):
-        best = labelled_path(scores, graph, lengths, **options)
-        totals, reached, counts, frames = (
-            x.tolist() for x in (best.score, best.reached_final, best.word_lengths, lengths)
-        )
-        for key, total in zip(keys, totals, strict=True):
-            if math.isnan(total):
-                raise ValueError(f"{key!r}: expected finite scores or -inf, got NaN or +inf")
-        lattices = None
-        if arguments.lattices is not None:
-            lattices = make_lattices(
-                scores, graph, lengths, lattice_beam=arguments.lattice_beam, **options
-            ).to("cpu")
-        found = []
-        for index, (key, words, labels) in enumerate(
-            zip(keys, best.words.tolist(), best.pdfs.cpu(), strict=True)
-        ):
-            if totals[index] == -math.inf:
-                _warn(key, "no path" if arguments.allow_partial else "no path reached a final state")
-                found.append(Utterance(key, None))
-                continue
-            if not reached[index]:
-                _warn(key, "no path reached a final state, so this one is partial")
-            found.append(
-                Utterance(
-                    key,
-                    [spell(word) for word in words[: counts[index]]],
-                    None if arguments.alignments is None else labels[: frames[index]].int(),
-                    None if lattices is None else lattices[index],
-                )
-            )
-        yield found
+    return (_search(batch, graph, spell, arguments) for batch in batches(matrices, graph.num_pdfs, device))
 
 
 def _printed(results: Iterable[list[Utterance]], arguments: argparse.Namespace) -> Iterator[Utterance]:
@@ -263,12 +270,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     def finish() -> Iterator[tuple[str, Tensor]]:
         """Runs inside the writer of alignments, so that both targets are open before the work begins."""
-        write = (
-            list
-            if arguments.lattices is None
-            else partial(write_lattices, arguments.lattices, model=model, allow_commands=commands)
-        )
-        write(lattices())
+        if arguments.lattices is None:
+            list(lattices())
+        else:
+            write_lattices(arguments.lattices, lattices(), model, allow_commands=commands)
         yield from alignments
 
     if arguments.alignments is None:

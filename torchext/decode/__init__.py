@@ -1,4 +1,4 @@
-"""Beam search on graphs of any size: best paths and lattices, the same on every device. See docs/decode.md."""
+"""Beam search on graphs of any size: best paths and lattices. See docs/decode.md."""
 
 from torchext.decode._search import DecodedPath, best_path, make_lattices
 from torchext.structures.decoding_graph import DecodingGraph

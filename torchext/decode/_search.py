@@ -131,13 +131,17 @@ def best_path(
     return DecodedPath(*_decode_best_path(**arguments, memory=_PATH_MEMORY, labels=False))
 
 
-def labelled_path(scores: Tensor, graph: DecodingGraph | Sequence[Tensor], lengths: Tensor, **options: Any) -> DecodedPath:
+def labelled_path(
+    scores: Tensor, graph: DecodingGraph | Sequence[Tensor], lengths: Tensor, **options: Any
+) -> DecodedPath:
     """`best_path` with no defaults, and the graph's transition-ids, if it has them, in place of pdfs."""
     arguments = _arguments(scores, graph, lengths, **options)
     return DecodedPath(*_decode_best_path(**arguments, memory=_PATH_MEMORY, labels=True))
 
 
-def lattice_arrays(scores: Tensor, graph: DecodingGraph | Sequence[Tensor], lengths: Tensor, **options: Any) -> FrameLattices:
+def lattice_arrays(
+    scores: Tensor, graph: DecodingGraph | Sequence[Tensor], lengths: Tensor, **options: Any
+) -> FrameLattices:
     """`make_lattices` with no defaults, before the batch is built."""
     arguments = _arguments(scores, graph, lengths, **options)
     *columns, phones, labels = _decode_lattice_edges(**arguments, memory=_LATTICE_MEMORY)
@@ -167,7 +171,7 @@ def make_lattices(
 
     Edges store `scores - log_prior` and the graph's scores, both unscaled, so give the lattice functions the
     same scales. An item without a path gets an empty lattice, and NaN or +inf that the search reads raises
-    ValueError. The size depends on the data, so this waits for the GPU and cannot be captured in a CUDA graph.
+    ValueError. Sizes depend on the data, so this waits for the GPU and cannot be captured in a CUDA graph.
 
     Args:
         scores: `[B, T, V]`, the network's log score for each frame and pdf, in any floating dtype.

@@ -63,7 +63,7 @@ class _Unfolding:
         self.columns.append([np.broadcast_to(x, len(targets)) for x in (sources, targets, *rest.values())])
 
     def spell(self, sources: Array, words: Array, ends: Array) -> tuple[Array, Array]:
-        """Puts all but the last of each list of words on frameless arcs. Gives where they lead, and that word."""
+        """Puts all but each list's last word on frameless arcs. Gives where they lead, and that word."""
         sources, sizes = sources.copy(), np.diff(ends, prepend=0)
         for position in range(sizes.max(initial=0) - 1):
             longer = np.flatnonzero(sizes > position + 1)
