@@ -236,11 +236,15 @@ class BuildNative(build_ext):  # type: ignore[misc, unused-ignore]
                 f"torchext did not compile. It needs a C++20 compiler, which CXX can name.{advice}"
             )
 
-        folder = (ROOT if self.inplace else Path(self.build_lib)) / "torchext" / "_native"
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        for name in ["build.json", "cpu.so", *(["cuda.so"] if toolkit else [])]:
-            shutil.copy2(BUILD / name, folder / name)
+        # The checkout always gets them: a Python that is started there imports it, not the installed copy.
+        for root in [ROOT] if self.inplace else [ROOT, Path(self.build_lib)]:
+            folder = root / "torchext" / "_native"
+            folder.mkdir(parents=True, exist_ok=True)
+            for name in ["build.json", "cpu.so", *(["cuda.so"] if toolkit else [])]:
+                # Renamed into place, so that a running program keeps the library that it has mapped.
+                Path(shutil.copy2(BUILD / name, folder / f"{name}.new")).replace(folder / name)
+            if not toolkit:
+                (folder / "cuda.so").unlink(missing_ok=True)
 
     @staticmethod
     def ninja() -> str:
