@@ -113,6 +113,13 @@ class Bench:
         calls = max(1, min(2000, round(seconds / 5 / self._run(work, 1))))
         return 1e6 * statistics.median(self._run(work, calls) for _ in range(5))
 
+    def both_times(self, name: str, work: Work, *, seconds: float = 0.1) -> dict[str, float]:
+        """A row's figures for `work`: `<name>_us` replayed, and `<name>_python_us` called from Python."""
+        called = self.time(work, seconds=seconds)
+        if not self.on_gpu:
+            return {f"{name}_us": called}
+        return {f"{name}_us": self.time(work, graph=True, seconds=seconds), f"{name}_python_us": called}
+
     def latency(self, work: Work) -> float:
         """Microseconds from the start of one call on an idle device to the end of its work."""
         return 1e6 * statistics.median(self._run(work, 1) for _ in range(21))

@@ -8,7 +8,7 @@ import torch
 
 from scripts import interface
 from scripts.docs import pages
-from scripts.docs.results import compare
+from scripts.docs.results import compare, worse
 
 API = (pages.DOCS / "api.md").read_text(encoding="utf-8")
 PERFORMANCE = (pages.DOCS / "performance.md").read_text(encoding="utf-8")
@@ -43,6 +43,8 @@ def test_the_best_rival_is_the_one_compared():
     assert compare({"ours_us": 10, "a_us": 40, "b_eager_us": 5, "floor_us": 1}) == ("b eager", 5, 0.5)
     assert compare({"ours_gcups": 10, "a_gcups": 5, "b_gcups": 2}) == ("a", 5, 2)
     assert compare({"ours_us": 10, "ours_gcups": 3, "latency_us": 20, "target_us": 1}) is None
+    both = {"ours_us": 10, "ours_python_us": 40, "a_us": 30, "b_us": 50, "a_python_us": 80, "b_python_us": 20}
+    assert (compare(both), worse(both)) == (("a", 30, 3), ("b", 20, 0.5))
 
 
 def test_the_page_gives_each_measured_speed_up():

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from scripts.docs.results import FAMILIES, Row, Run, compare, times
+from scripts.docs.results import FAMILIES, FROM_PYTHON, Row, Run, compare, times, worse
 
 # The figures that a table of comparisons shows beside them, where a row has any.
 _EXTRAS = {
@@ -57,6 +57,7 @@ def _comparisons(rows: list[Row]) -> str:
     eager = ([value for key, value in row.items() if key.endswith("_eager_us") and value] for row in rows)
     rows = [row | ({"eager_us": min(found)} if found else {}) for row, found in zip(rows, eager, strict=True)]
     extras = [key for key in _EXTRAS if any(key in row for row in rows)]
+    called = any(compare(row, FROM_PYTHON) for row in rows)
     lines = []
     for row in rows:
         found, key = compare(row), "ours_us" if "ours_us" in row else "ours_gcups"
@@ -67,9 +68,17 @@ def _comparisons(rows: list[Row]) -> str:
             found.rival,
             f"{mark}{times(found.speedup)}{mark}",
         ]
-        lines.append([_title(row), figure(key, row[key]), *rival, *(figure(x, row.get(x)) for x in extras)])
-    heads = ["Work", "torchext", "Best rival", "Which", "Speed-up", *(_EXTRAS[key] for key in extras)]
+        others = [*(_from_python(row) if called else []), *(figure(x, row.get(x)) for x in extras)]
+        lines.append([_title(row), figure(key, row[key]), *rival, *others])
+    heads = ["Work", "torchext", "Best rival", "Which", "Speed-up"]
+    heads += ["From Python", "Speed-up from Python"] * called + [_EXTRAS[key] for key in extras]
     return table(heads, lines, left=(0, 3))
+
+
+def _from_python(row: Row) -> list[str]:
+    found = compare(row, FROM_PYTHON)
+    speedup = "" if found is None else "**" * found.lost + times(found.speedup) + "**" * found.lost
+    return [figure("_us", row.get(f"ours{FROM_PYTHON}")), speedup]
 
 
 def _by_length(rows: list[Row]) -> str:
@@ -119,7 +128,7 @@ def _tables(run: Run) -> str:
 
 
 def _losses(runs: list[Run]) -> str:
-    pairs = [(run, row, found) for run in runs for row in run.rows if (found := compare(row))]
+    pairs = [(run, row, found) for run in runs for row in run.rows if (found := worse(row))]
     lost = sorted((pair for pair in pairs if pair[2].speedup < 0.95), key=lambda pair: pair[2].speedup)
     ahead = sum(found.speedup > 1.05 for _, _, found in pairs)
     count = (

@@ -11,12 +11,17 @@ Row = dict[str, Any]
 FAMILIES = {
     "lattice": "Lattice losses",
     "graph": "Lattice-free losses",
+    "decode": "Decoding",
+    "ctc": "CTC",
+    "transducer": "Transducers",
     "attention": "Attention",
     "align": "Sequence alignment",
     "matrix": "Matrix operators",
     "loader": "Loading data",
 }
-_NOT_RIVALS = re.compile(r"(ours|floor|target|single_call|latency|kernels|best_torch)_")
+#: Ends the name of a time from Python, in a row whose other times are replays of a CUDA graph.
+FROM_PYTHON = "_python_us"
+_NOT_RIVALS = re.compile(r"(ours|floor|product|target|single_call|latency|kernels|best_torch)_")
 
 
 class Run(NamedTuple):
@@ -54,16 +59,23 @@ def load(folder: Path) -> list[Run]:
     return sorted(runs, key=lambda run: (order.index(run.family), not run.on_gpu))
 
 
-def compare(row: Row) -> Comparison | None:
+def compare(row: Row, unit: str | None = None) -> Comparison | None:
     """A rival is any other figure in the unit of ours: a time in µs, or a rate in GCUPS."""
-    unit = "_us" if "ours_us" in row else "_gcups"
+    unit = unit or ("_us" if "ours_us" in row else "_gcups")
     if f"ours{unit}" not in row:
         return None
     ours, found = row[f"ours{unit}"], []
     for key, value in row.items():
-        if key.endswith(unit) and not _NOT_RIVALS.match(key) and value is not None:
-            speedup = value / ours if unit == "_us" else ours / value
+        alike = key.endswith(unit) and key.endswith(FROM_PYTHON) == (unit == FROM_PYTHON)
+        if alike and not _NOT_RIVALS.match(key) and value is not None:
+            speedup = ours / value if unit == "_gcups" else value / ours
             found.append(Comparison(key.removesuffix(unit).replace("_", " "), value, speedup))
+    return min(found, key=lambda comparison: comparison.speedup, default=None)
+
+
+def worse(row: Row) -> Comparison | None:
+    """Of the row's comparisons, replayed and from Python, the one that is worse for us."""
+    found = filter(None, (compare(row), compare(row, FROM_PYTHON)))
     return min(found, key=lambda comparison: comparison.speedup, default=None)
 
 
