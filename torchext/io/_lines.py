@@ -142,9 +142,9 @@ class Text:
     gzipped = False
     seek: Callable[[int], object] | None = None
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Origin, encoding: str | None = None) -> None:
         self.name = origin.name
-        self._blocks = blocks(origin)
+        self._blocks = blocks(origin, encoding)
 
     def read(self, size: int, /) -> bytes:
         """Whole lines, whatever the size."""
