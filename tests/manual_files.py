@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torchext
 from tests.io import htk_files
+from tests.lm.samples import TINY
 from torchext import io
 
 CORPUS = Path(torchext.__file__).parent / "demo" / "corpus"
@@ -16,6 +17,7 @@ TEXTS = {
     "hmm/macros": htk_files.MACROS,
     "hmm/hmmdefs": htk_files.MODELS,
     "tiedlist": htk_files.TIED,
+    "lm.arpa": TINY,
     "state.list": htk_files.STATES,
     "states.mlf": '#!MLF!#\n"*/utt.rec"\n0 200000 a[2]\n200000 300000 a[3]\n300000 400000 sil[2]\n.\n',
     "model.tying": "a T a[2] tail\nb T b[2] tail\nsil T_sil quiet sil[3]\nsp T_sp quiet\n",

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tests.fuzz import seeds
 
 ROOT = Path(__file__).resolve().parents[2]
-NATIVE = ("lattices", "graphs", "alignments", "matrices", "model", "slf")
+NATIVE = ("lattices", "graphs", "alignments", "matrices", "model", "slf", "arpa")
 PYTHON = ("mlf", "hmms", "lines", "sources")
 TARGETS = NATIVE + PYTHON
 # One input frees far less than this, and short stacks make each allocation cheaper.

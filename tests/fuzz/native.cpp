@@ -217,6 +217,21 @@ bool take_word_lattice(Session& session) {
   return true;
 }
 
+bool take_language_model(Session& session) {
+  if (!session.call("arpa")) return false;
+  const auto offsets = session.array("offsets");
+  const int64_t words = std::ranges::count(session.array<char>("spellings"), '\n');
+  expect(offsets[0] == 1 && offsets[1] == words + 1, "each word has a unigram");
+  expect_ends(offsets, session.array("words").size());
+  expect_below(session.array("words"), words, "words have spellings");
+  for (const char* name : {"scores", "backoffs"}) {
+    expect(session.array<float>(name).size() + 1 == offsets.size(), "each n-gram has scores");
+    for (const float score : session.array<float>(name))
+      expect(score < HUGE_VALF, "no score is NaN or +infinity");
+  }
+  return true;
+}
+
 template <bool (*take)(Session&)>
 std::string as_file(const Reading& reading) {
   Session session(reading);
@@ -284,6 +299,7 @@ Target target_named(std::string_view name) {
     };
   }
   if (name == "model") return twice<as_file<take_model>>;
+  if (name == "arpa") return twice<as_file<take_language_model>>;
   expect(name == "slf", "TORCHEXT_FUZZ_TARGET names a target");
   return twice<as_slf>;
 }

@@ -11,6 +11,7 @@ import torchext
 from tests.io import files, htk_files, test_graphs
 from tests.io.files import AWKWARD, Fst, archive, chain
 from tests.io.test_bad_input import BINARY
+from tests.lm.samples import TINY, arpa_text, random_model
 from torchext.io import read_lattices, write_lattices
 
 PACKAGE = Path(torchext.__file__).parent
@@ -106,3 +107,8 @@ def slf():
     header = "base=10 tscale=0.5 start=0 end=1\nNODES=2 LINKS=1 # comment\n"
     body = "I=0 time=0\nI=1 t=0.04\nJ=0 START=0 END=1 WORD='a b\\351' div=:a,0.02:s2,0.01:s3,0.01:\n"
     return [text.encode() for text in (htk_files.SLF, htk_files.SLF * 2, f"{header}{body}.\nN=0 L=0\n")]
+
+
+def arpa():
+    texts = TINY, f"note\n{TINY}".replace("1=", " 1= "), arpa_text(random_model(0, "ab", 4, 0.6))
+    return [text.encode() for text in texts]

@@ -3,16 +3,20 @@
 import collections
 import dataclasses
 import functools
+import math
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.graph import samples as graphs
 from tests.lattice import samples as lattices
 from tests.lattice.cases import take_apart
+from tests.lm.samples import TINY, read
 from tests.raw.memory import Held
 from tests.test_promises import CASES, flatten, inputs_of, operator_of, with_leaves
 from torchext import align, lattice
+from torchext.decode._ctc_graph import FreeWord, Word, build_graph
 from torchext.structures._graph_tables import LEAST_ARCS
 
 #: By the name in torch.ops.torchext, with the overload if that is not the default. Private operators that are
@@ -82,8 +86,20 @@ def tracing(operator, mode):
     return changed(operator, dict, function=function)
 
 
+def building_a_ctc_graph(**inputs):
+    words = [
+        Word("the", [[2, 3, 1]]),
+        Word("cat", [[3, 2, 1], [3, 1]], bonus=1.0),
+        Word("hat", [[2, 1]], -5.0),
+    ]
+    letters = [-math.inf, -math.inf, -1.0, -1.0]
+    build_graph(read(TINY), words, 0, 1, FreeWord(letters, letters, np.ones((2, 4), np.int32), [False, True]))
+    return []
+
+
 #: Operators and paths that the promises' small cases do not reach.
 MORE_CASES = [
+    changed("decode_best_path", dict, function=building_a_ctc_graph),
     changed("lattice_smbr_loss", with_wide_lattices, differentiable=("scores",)),
     changed("lattice_best_path", lambda x: x | {"scores": None, "log_prior": None}, differentiable=()),
     changed("lattice_log_partition", dict, differentiable=("log_prior",)),  # which is not supported

@@ -1,6 +1,7 @@
 """Readers and writers of Kaldi's and HTK's files: see docs/formats.md and docs/htk-formats.md."""
 
 from torchext.io import _substitution_matrix  # noqa: F401
+from torchext.io._arpa import read_arpa
 from torchext.io._decoding_graph import read_decoding_graph
 from torchext.io._graphs import read_graph, read_graphs
 from torchext.io._hmms import read_cntk_hmms, read_hmms
@@ -17,6 +18,7 @@ __all__ = [
     "FormatError",
     "TransitionModel",
     "read_alignments",
+    "read_arpa",
     "read_cntk_hmms",
     "read_decoding_graph",
     "read_graph",
