@@ -103,6 +103,10 @@ def finished_rows(inputs):
     return {"state": (inputs["lengths"] <= inputs["step"])[:, None]}
 
 
+def finished_logits(inputs):
+    return {"logits": inputs["finished"][:, :, None]}
+
+
 def spoil_index(inputs):
     inputs["index"][0] = 2**40
 
@@ -153,10 +157,11 @@ CASES = [
     ),
     case("zero_finished", zeroing(lambda: torch.tensor(2)), "state", **ZEROING),
     case("zero_finished.int", zeroing(lambda: 2), "state", **ZEROING),
+    case("beam_step", searching, "logits", "beam_scores", padding=finished_logits),
     case(
-        "beam_step",
-        searching,
+        "beam_step.ends",
+        lambda ids: searching(ids) | {"eos": [5, 2]},
         *("logits", "beam_scores"),
-        padding=lambda inputs: {"logits": inputs["finished"][:, :, None]},
+        padding=finished_logits,
     ),
 ]

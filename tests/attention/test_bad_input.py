@@ -73,6 +73,8 @@ WRONG = [
     ("beam_step", [ones(1, 2, 3), ones(1, 2), 1], {"banned": flags(2)}, "broadcasts to [1, 2, 3], got [2]"),
     ("beam_step", [ones(1, 2, 3), ones(1, 2), 1], {"finished": flags(1, 2)}, "eos: expected the token"),
     ("beam_step", [ones(1, 2, 3), ones(1, 2), 1], {"eos": 3}, "eos: expected a token in [0, 3), got 3"),
+    ("beam_step", [ones(1, 2, 3), ones(1, 2), 1], {"eos": [0, 3]}, "eos: expected a token in [0, 3), got 3"),
+    ("beam_step", [ones(1, 2, 3), ones(1, 2), 1], {"eos": []}, "eos: expected at least one token"),
     (
         "beam_step",
         [ones(1, 2, 3), ones(1, 2), 1],

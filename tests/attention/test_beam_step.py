@@ -81,6 +81,21 @@ def test_dead_and_finished_hypotheses_ignore_their_logits(k, device):
     assert (tokens[2, :4] == 700).all()
 
 
+@pytest.mark.parametrize("k", [4, 600])
+@pytest.mark.parametrize("kind", [list, tuple, torch.tensor])
+def test_with_several_end_tokens_a_finished_hypothesis_stays_one_candidate(k, kind, device):
+    logits = randn(1, 3, 1500, dtype=torch.float64, device=device)
+    logits[0, 1, [9, 1400]] = torch.tensor([21, 20], dtype=torch.float64, device=device)
+    beam_scores = torch.tensor([[0.0, -1, -0.5]], device=device)
+    finished = torch.tensor([[True, False, True]], device=device)
+    found = attention.beam_step(logits, beam_scores, k, finished=finished, eos=kind([1400, 9, 700]))
+    assert (found.parents[0, :4].tolist(), found.tokens[0, :4].tolist()) == (
+        [0, 2, 1, 1],
+        [1400, 1400, 9, 1400],
+    )
+    assert_same_bits(tuple(found), check(logits, beam_scores, k, finished=finished, eos=1400, exact=True))
+
+
 def test_logits_of_minus_infinity(device):
     logits = torch.full((1, 2, 2000), -math.inf, device=device)
     logits[0, 1, [1200, 1900]] = -20000.0

@@ -1,11 +1,12 @@
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchext._ops import composite, native, publish
-from torchext._ops.arguments import integer, ranked, wide
+from torchext._ops.arguments import integer, integers, ranked, wide
 from torchext.attention._softmax import masked_softmax
 
 #: kMostSelected of beam_step.h. For a larger k the native operator returns every candidate's score.
@@ -77,6 +78,17 @@ def _beam_step_gradient(
     return cells.where(extended[:, :, None], 0), grad_beams
 
 
+def _first_end(eos: Sequence[int], vocabulary: int) -> int:
+    """Were a finished hypothesis to emit every end token, its copies would crowd out the others."""
+    ends = integers(eos, "eos")
+    if not ends:
+        raise ValueError("eos: expected at least one token, got none")
+    for token in ends:
+        if not 0 <= token < vocabulary:
+            raise ValueError(f"eos: expected a token in [0, {vocabulary}), got {token}")
+    return ends[0]
+
+
 def beam_step(
     logits: Tensor,
     beam_scores: Tensor,
@@ -84,7 +96,7 @@ def beam_step(
     *,
     banned: Tensor | None = None,
     finished: Tensor | None = None,
-    eos: int | None = None,
+    eos: int | Sequence[int] | None = None,
     normalize: bool = True,
 ) -> BeamStep:
     """The k best of `beam_scores[b, parent] + log_softmax(logits[b, parent])[token]` for each sentence.
@@ -95,7 +107,8 @@ def beam_step(
         k: How many candidates to keep, from 1 to K · V.
         banned: Booleans that broadcast to `[B, K, V]`: the tokens to rule out after the log-softmax.
         finished: `[B, K]`, booleans. A finished hypothesis keeps its score and emits only `eos`.
-        eos: The token that ends a sentence. `finished` needs it.
+        eos: The token that ends a sentence, which `finished` needs. Of a list of several, a finished
+            hypothesis emits the first, so that it stays one candidate.
         normalize: False leaves the log-softmax out.
 
     Returns:
@@ -103,12 +116,15 @@ def beam_step(
         `parent * V + token`, and entries of -inf still hold indices in range.
     """
     ranked(logits, "logits", 3, "[B, K, V]")
+    if isinstance(eos, (list, tuple)) or getattr(eos, "ndim", 0):
+        eos = _first_end(eos, logits.shape[2])  # type: ignore[arg-type]
     select = _beam_step_forward if integer(k, "k") <= _MOST_SELECTED else _beam_step_by_sorting
     return BeamStep(*select(logits, beam_scores, k, banned, finished, eos, normalize))
 
 
-publish(
-    "beam_step(Tensor logits, Tensor beam_scores, SymInt k, *, Tensor? banned=None, Tensor? finished=None,"
-    " int? eos=None, bool normalize=True) -> (Tensor, Tensor, Tensor)",
-    lambda *args, **keywords: tuple(beam_step(*args, **keywords)),
-)
+for overload, ends in (("", "int? eos=None"), (".ends", "int[] eos")):
+    publish(
+        f"beam_step{overload}(Tensor logits, Tensor beam_scores, SymInt k, *, Tensor? banned=None,"
+        f" Tensor? finished=None, {ends}, bool normalize=True) -> (Tensor, Tensor, Tensor)",
+        lambda *args, **keywords: tuple(beam_step(*args, **keywords)),
+    )
