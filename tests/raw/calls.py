@@ -104,6 +104,7 @@ MORE_CASES = [
     changed("lattice_best_path", lambda x: x | {"scores": None, "log_prior": None}, differentiable=()),
     changed("lattice_log_partition", dict, differentiable=("log_prior",)),  # which is not supported
     changed("lattice_align_edges", dict, function=take_apart),
+    changed("lattice_n_best", lambda x: x | {"sum_paths": False, "n": 200}),
     on_word_lattices("lattice_best_path"),
     on_word_lattices("lattice_posteriors"),
     on_word_lattices("lattice_edge_acoustic_scores"),
