@@ -10,7 +10,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from torchext._ops.library import BUILD
 
 Work = Callable[[], object]
 
-_LONG_CALL_SECONDS = 0.5
+_SLOW_CALL_SECONDS, _LONG_CALL_SECONDS = 0.02, 0.5
 
 
 def check(name: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
@@ -44,17 +44,24 @@ def processor_time(work: Work, repeats: int = 5) -> float:
     return 1e6 * min(times)
 
 
+@cache
+def _capturing_stream() -> torch.cuda.Stream:
+    """One for all captures, since the allocator keeps freed memory for the stream that had it."""
+    return torch.cuda.Stream()
+
+
 def captured(work: Work) -> Work:
     """`work` as the replay of a CUDA graph."""
-    stream = torch.cuda.Stream()
+    stream = _capturing_stream()
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            work()
-    torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
+    # torch.cuda.graph would first collect garbage, which takes longer than the timing does.
+    with torch.cuda.stream(stream):
         work()
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        work()
+        graph.capture_end()
     return graph.replay
 
 
@@ -102,7 +109,7 @@ class Bench:
         """Microseconds a call: the median of five runs of back-to-back calls, each run ended by a wait.
 
         With `graph`, the calls are replays of a CUDA graph, which leaves Python and launches out. A call of
-        over half a second gets the better of two runs.
+        over 20 ms gets the median of three, and one of over half a second the better of two.
         """
         if graph and self.on_gpu:
             work = captured(work)
@@ -110,6 +117,8 @@ class Bench:
         once = self._run(work, 1)
         if once > _LONG_CALL_SECONDS:
             return 1e6 * min(once, self._run(work, 1))
+        if once > _SLOW_CALL_SECONDS:
+            return 1e6 * statistics.median([once, self._run(work, 1), self._run(work, 1)])
         calls = max(1, min(2000, round(seconds / 5 / self._run(work, 1))))
         return 1e6 * statistics.median(self._run(work, calls) for _ in range(5))
 
