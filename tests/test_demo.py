@@ -13,9 +13,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import one_hot
 
 import torchext
-from torchext import cli
+from torchext import cli, decode
 from torchext.data import collate
 from torchext.demo._htk import read_htk
 from torchext.demo._kaldi import read_kaldi
@@ -128,6 +129,7 @@ def test_a_copy_of_the_demo_runs(kaldi, tmp_path, monkeypatch, capsys):
 def test_training_on_the_shipped_corpus(demo, device):
     output, bars = demo("--device", device, "--ce-epochs", 2, "--epochs", 2)
     assert "train: 45,156 frames in 300 of" in output and f"87 pdfs, on {device}" in output
+    assert f"by decoding with {CORPUS / 'HCLG.fst'}" in output
     assert "cross-entropy: 100%" in bars and "sMBR: 100%" in bars
     first, second = losses(output, "cross-entropy")
     assert 0 < second < first < math.log(87)
@@ -136,8 +138,7 @@ def test_training_on_the_shipped_corpus(demo, device):
     for stage in ("cross-entropy", "sMBR"):
         accuracy, rate, errors, words, loss_time, step_time = results(output, stage)
         assert words == 508 and rate == round(100 * errors / words, 2)
-        # Graph scores alone give 38.78% word errors.
-        assert 85 < accuracy < 100 and 0 < rate < 28 and 0 < loss_time < step_time
+        assert 85 < accuracy < 100 and 0 < rate < 33 and 0 < loss_time < step_time
     assert results(output, "sMBR")[0] > results(output, "cross-entropy")[0]
 
 
@@ -164,6 +165,56 @@ def test_word_errors_of_the_stored_scores_are_kaldis():
     found = list(map(corpus.spell, batch.keys, paths))
     errors = word_errors(found, [corpus.transcripts[key] for key in batch.keys])
     assert f"{errors / 508:.2%}" == "13.39%"
+
+
+def test_the_shipped_graph_made_the_shipped_lattices():
+    corpus = read_kaldi(CORPUS)
+    lattices = collate(corpus.dev[index] for index in range(len(corpus.dev))).lattices
+    pdfs = best_path(None, lattices, acoustic_scale=0.1).pdfs
+    forced = one_hot(pdfs.clamp(min=0), corpus.num_pdfs).log()
+    found = decode.best_path(forced, corpus.graph, lattices.lengths, beam=math.inf, allow_partial=False)
+    torch.testing.assert_close(found.score, best_path(forced, lattices).score, rtol=0, atol=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+def test_word_errors_come_from_the_graph_or_else_the_lattices(demo, kaldi, tmp_path):
+    def run(*options):
+        output = demo("--data", kaldi, *UNTRAINED, *options).out
+        return re.search(", by (.*)", output)[1], results(output, "sMBR")[2:4]
+
+    method, decoded = run()
+    assert method == f"decoding with {kaldi / 'HCLG.fst'}"
+    moved = (kaldi / "HCLG.fst").rename(tmp_path / "moved.fst")
+    assert run("--graph", moved) == (f"decoding with {moved}", decoded)
+    # The lattices help an untrained network.
+    method, rescored = run()
+    assert method == "rescoring the lattices" and rescored[0] < decoded[0]
+    (silent := tmp_path / "silent.txt").write_text("0 0 1 0\n0\n")
+    assert run("--graph", silent)[1] == [decoded[1]] * 2
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+@pytest.mark.parametrize("name", ["sMBR", "MMI"])
+def test_fresh_lattices_need_no_stored_ones(demo, kaldi, device, name):
+    for part in ("train", "dev"):
+        (kaldi / part / "lat.1.gz").unlink()
+    options = ["--device", device, "--criterion", name.lower(), "--ce-epochs", 3, "--batch-frames", 700]
+    output = demo("--data", kaldi, "--fresh-lattices", *options).out
+    assert losses(output, name)[-1] < losses(output, name)[0] - 0.01
+    assert results(output, name)[0] > results(output, "cross-entropy")[0]
+
+
+def test_a_graph_that_cannot_be_used(demo, kaldi, tmp_path):
+    def error(*options, folder=kaldi):
+        return demo("--data", folder, *UNTRAINED, *options, status=1).err
+
+    assert f"--graph: {tmp_path / 'absent'} is not a file" in error("--graph", tmp_path / "absent")
+    (kaldi / "HCLG.fst").write_text("0 0 999 0\n0\n")
+    assert re.search(r"HCLG\.fst.*999", error())
+    (kaldi / "HCLG.fst").unlink()
+    assert "has no HCLG.fst, so name a graph with --graph" in error("--fresh-lattices")
+    write_htk(tmp_path)
+    assert "need a Kaldi folder" in error("--fresh-lattices", folder=tmp_path)
 
 
 @pytest.mark.parametrize(

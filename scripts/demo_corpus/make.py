@@ -1,4 +1,4 @@
-"""Makes the demo's corpus: speech from espeak-ng; features, alignments and lattices from Kaldi."""
+"""Makes the demo's corpus: speech from espeak-ng; features, a graph, alignments and lattices from Kaldi."""
 
 import argparse
 import gzip
@@ -50,7 +50,7 @@ def export(work: Path, output: Path) -> None:
         for name in ("lat.1", "ali.1"):
             archive = gzip.compress((work / split / name).read_bytes(), mtime=0)
             (output / split / f"{name}.gz").write_bytes(archive)
-    for name in ("final.mdl", "words.txt", "phones.txt", "silence.csl", "lexicon.txt"):
+    for name in ("final.mdl", "HCLG.fst", "words.txt", "phones.txt", "silence.csl", "lexicon.txt"):
         shutil.copyfile(work / name, output / name)
 
 

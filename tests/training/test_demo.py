@@ -121,6 +121,13 @@ def test_ranks_without_utterances(demo, htk, device):
     same_figures(outcomes[0].out, demo(*options).out)
 
 
+def test_fresh_lattices_on_ranks_without_utterances(demo, kaldi, device):
+    options = ["--data", kaldi, "--device", device, "--ce-epochs", 1, "--epochs", 1, "--batch-frames", 1]
+    outcomes = on_ranks(2, run, [*options, "--fresh-lattices"])
+    assert values(outcomes) == [0, 0]
+    same_figures(outcomes[0].out, demo(*options, "--fresh-lattices").out)
+
+
 def run_with_own_seed(options):
     return run([*options, "--seed", dist.get_rank()])
 
@@ -147,6 +154,7 @@ def test_what_a_checkpoint_must_match(demo, kaldi, tmp_path):
     for changed, message in [
         ([moved, "--seed", 3], "--seed was 0 and is now 3"),
         ([moved, "--criterion", "mmi"], "--criterion was 'smbr' and is now 'mmi'"),
+        ([moved, "--fresh-lattices"], "--fresh-lattices was not set and is now True"),
         ([CORPUS], r"--data was '12 \+ 12 utterances, \w+' and is now '300 \+ 100 utterances"),
         ([moved, "--checkpoint", tmp_path], "--checkpoint: expected a file"),
     ]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torchext import FormatError
 from torchext.data import LatticeDataset, WordLatticeDataset
+from torchext.decode import DecodingGraph
 from torchext.io import read_text
 
 Dataset = LatticeDataset | WordLatticeDataset
@@ -20,12 +21,15 @@ class Corpus:
     num_pdfs: int
     #: What was said, for each held-out key.
     transcripts: Mapping[str, list[str]]
-    #: How the held-out lattices' word ids are spelt; "" is no word.
+    #: How the word ids of the held-out lattices and of the graph are spelt; "" is no word.
     spellings: Sequence[str]
     transcript_file: Path
     silence_phones: Sequence[int] = ()
     acoustic_scale: float = 0.1
     word_penalty: float = 0.0
+    #: For decoding, and where it came from.
+    graph: DecodingGraph | None = None
+    graph_file: Path | None = None
     #: Features a frame.
     width: int = field(init=False)
 
@@ -40,13 +44,23 @@ class Corpus:
         digest = hashlib.sha256(repr((self.num_pdfs, list(self.silence_phones), self.word_penalty)).encode())
         for part in (self.train, self.dev):
             first: Any = part[0]
-            digest.update(ascii((part.keys, part.lengths, first.lattice.num_edges)).encode())
+            edges = None if first.lattice is None else first.lattice.num_edges
+            digest.update(ascii((part.keys, part.lengths, edges)).encode())
             digest.update(first.features.half().numpy().tobytes() + first.alignment.pdfs.numpy().tobytes())
         return f"{len(self.train)} + {len(self.dev)} utterances, {digest.hexdigest()[:12]}"
 
+    def graph_fingerprint(self) -> str:
+        """The same for the graph: by its file's bytes."""
+        assert self.graph_file is not None
+        digest = hashlib.sha256()
+        with self.graph_file.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+        return digest.hexdigest()[:12]
+
     def spell(self, key: str, ids: Sequence[int]) -> list[str]:
         if unknown := [word for word in ids if word >= len(self.spellings)]:
-            raise FormatError(f"the lattice of {key!r} has word {unknown[0]}, which words.txt lacks")
+            raise FormatError(f"the best path of {key!r} has word {unknown[0]}, which words.txt lacks")
         return [self.spellings[word] for word in ids if word and self.spellings[word]]
 
 

@@ -5,16 +5,25 @@ from pathlib import Path
 from torchext import FormatError
 from torchext.data import LatticeDataset
 from torchext.demo._corpus import Corpus, read_transcripts, require
-from torchext.io import TransitionModel, read_symbols, read_text, read_transition_model
+from torchext.io import TransitionModel, read_decoding_graph, read_symbols, read_text, read_transition_model
 
-_PARTS = [f"{part}/{name}" for part in ("train", "dev") for name in ("lat.*", "ali.*")]
+_PARTS = ("train", "dev")
 
 
-def read_kaldi(folder: Path) -> Corpus:
-    features = [_features(folder, part) for part in ("train", "dev")]
-    require(folder, ["final.mdl", "words.txt", *features, *_PARTS, "dev/text"], "a Kaldi")
+def read_kaldi(folder: Path, graph_file: Path | None = None, fresh_lattices: bool = False) -> Corpus:
+    features = [_features(folder, part) for part in _PARTS]
+    patterns = ["ali.*"] if fresh_lattices else ["lat.*", "ali.*"]
+    archives = [f"{part}/{pattern}" for part in _PARTS for pattern in patterns]
+    require(folder, ["final.mdl", "words.txt", *features, *archives, "dev/text"], "a Kaldi")
+    if graph_file is None and (folder / "HCLG.fst").exists():
+        graph_file = folder / "HCLG.fst"
+    if graph_file is None and fresh_lattices:
+        raise FileNotFoundError(f"--fresh-lattices: {folder} has no HCLG.fst, so name a graph with --graph")
+    if graph_file is not None and not graph_file.is_file():
+        raise FileNotFoundError(f"--graph: {graph_file} is not a file")
     model = read_transition_model(folder / "final.mdl")
-    train, dev = (_dataset(folder / name, model) for name in features)
+    graph = None if graph_file is None else read_decoding_graph(graph_file, model)
+    train, dev = (_dataset(folder / name, model, fresh_lattices) for name in features)
     return Corpus(
         train,
         dev,
@@ -23,6 +32,8 @@ def read_kaldi(folder: Path) -> Corpus:
         read_symbols(folder / "words.txt"),
         folder / "dev/text",
         _silence_phones(folder / "silence.csl"),
+        graph=graph,
+        graph_file=graph_file,
     )
 
 
@@ -30,9 +41,9 @@ def _features(folder: Path, part: str) -> str:
     return f"{part}/feats.scp" if (folder / part / "feats.scp").exists() else f"{part}/feats.ark"
 
 
-def _dataset(features: Path, model: TransitionModel) -> LatticeDataset:
+def _dataset(features: Path, model: TransitionModel, fresh_lattices: bool) -> LatticeDataset:
     lattices, alignments = (sorted(features.parent.glob(pattern)) for pattern in ("lat.*", "ali.*"))
-    dataset = LatticeDataset(features, lattices, alignments, model)
+    dataset = LatticeDataset(features, None if fresh_lattices else lattices, alignments, model)
     if not len(dataset):
         raise ValueError(f"{features.parent} holds no utterance")
     return dataset

@@ -5,6 +5,7 @@ and the figures, and docs/scaling.md what happens under `torchrun` and after a k
 """
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchext import decode
 from torchext.cli.options import add_device, chosen_device, positive, whole
 from torchext.data import Batch, collate
 from torchext.demo.folders import SHIPPED, Corpus, read_corpus
@@ -27,6 +29,8 @@ from torchext.training import mean_over_ranks
 CRITERIA = {"smbr": "sMBR", "mpfe": "MPFE", "mmi": "MMI"}
 # About three hours of speech, which take a few hundred megabytes.
 MOST_FRAMES_IN_MEMORY = 1_000_000
+# Kaldi's for denominator lattices.
+FRESH_SEARCH: dict[str, Any] = {"beam": 13.0, "lattice_beam": 7.0, "max_active": 5000}
 # The options that a resumed run must repeat. The device, the workers and the number of ranks may change.
 SETTINGS = ("criterion", "ce_epochs", "epochs", "learning_rate", "batch_frames", "seed")
 
@@ -34,6 +38,14 @@ SETTINGS = ("criterion", "ce_epochs", "epochs", "learning_rate", "batch_frames",
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     number = partial(parser.add_argument, metavar="N")
     parser.add_argument("--data", type=Path, default=SHIPPED, metavar="DIR", help="a Kaldi or HTK folder")
+    parser.add_argument(
+        "--graph", type=Path, metavar="FILE", help="decodes held-out speech; without it, DIR/HCLG.fst"
+    )
+    parser.add_argument(
+        "--fresh-lattices",
+        action="store_true",
+        help="make each step's lattices from the graph, and read none",
+    )
     add_device(parser)
     number("--seed", type=whole, default=0, help="seeds the weights and the data's order")
     parser.add_argument("--criterion", choices=CRITERIA, default="smbr", help="the lattice loss")
@@ -64,14 +76,17 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def run_rank(arguments: argparse.Namespace, ranks: Ranks, device: torch.device) -> None:
-    corpus = read_corpus(arguments.data)
+    corpus = read_corpus(arguments.data, arguments.graph, arguments.fresh_lattices)
     for name, part in (("train", corpus.train), ("held out", corpus.dev)):
         keys = ", ".join(part.keys[:2]) + ", ..." * (len(part) > 2)
         print(f"{name}: {sum(part.lengths):,} frames in {len(part):,} of the utterances ({keys})")
-    print(f"word errors: against {corpus.transcript_file}")
+    method = "rescoring the lattices" if corpus.graph is None else f"decoding with {corpus.graph_file}"
+    print(f"word errors: against {corpus.transcript_file}, by {method}")
     acoustic_scale = arguments.acoustic_scale or corpus.acoustic_scale
     settings = {f"--{name.replace('_', '-')}": getattr(arguments, name) for name in SETTINGS}
     settings |= {"--acoustic-scale": acoustic_scale, "--data": corpus.fingerprint()}
+    if arguments.fresh_lattices or arguments.graph:
+        settings |= {"--fresh-lattices": arguments.fresh_lattices, "--graph": corpus.graph_fingerprint()}
     # Ranks that disagree on the number of steps would wait for each other for ever.
     ranks.require_same(settings)
     progress = Progress(ranks, arguments.checkpoint, arguments.checkpoint_every, settings)
@@ -105,6 +120,17 @@ def run_rank(arguments: argparse.Namespace, ranks: Ranks, device: torch.device) 
         "mmi": MMILoss(**scoring, drop_frames=True, zero_infinity=True, return_stats=True),
     }[arguments.criterion]
 
+    graph = None if corpus.graph is None else corpus.graph.to(device)
+
+    def lattices_for(logits: Tensor, batch: Any) -> LatticeBatch:
+        if graph is not None and arguments.fresh_lattices:
+            return decode.make_lattices(logits, graph, batch.lengths, **FRESH_SEARCH, **scoring)
+        # HTK's edges hold models and durations, so their pdfs are found anew from the current scores.
+        if isinstance(batch.lattices, WordLatticeBatch):
+            return align_edges(logits, batch.lattices, log_prior=log_prior)
+        stored: LatticeBatch = batch.lattices
+        return stored
+
     def forward(batch: Any) -> Tensor:
         logits: Tensor = model(batch.features, batch.lengths)
         return logits
@@ -114,7 +140,7 @@ def run_rank(arguments: argparse.Namespace, ranks: Ranks, device: torch.device) 
         return mean_over_ranks(loss, batch.lengths, group=ranks.group)
 
     def lattice_loss(logits: Tensor, batch: Any) -> Tensor:
-        loss, stats = criterion(logits, aligned(logits, batch.lattices, log_prior), batch.targets)
+        loss, stats = criterion(logits, lattices_for(logits, batch), batch.targets)
         return mean_over_ranks(loss, stats.frames.masked_fill(stats.no_path, 0), group=ranks.group)
 
     stages = (
@@ -129,15 +155,9 @@ def run_rank(arguments: argparse.Namespace, ranks: Ranks, device: torch.device) 
         print(f"resuming from {arguments.checkpoint}: {where}")
     for name, loss, epochs, rate in remaining:
         times = train(name, model, forward, loss, train_batches, epochs, rate, progress=progress)
-        progress.end_stage(Result(*evaluate(network, dev_batches, corpus, scoring, silence), times))
+        figures = evaluate(network, dev_batches, lattices_for, graph, corpus, scoring, silence)
+        progress.end_stage(Result(*figures, times))
     print_results({name: result for (name, *_), result in zip(stages, progress.results, strict=False)})
-
-
-def aligned(logits: Tensor, lattices: LatticeBatch | WordLatticeBatch, log_prior: Tensor) -> LatticeBatch:
-    """HTK's edges hold models and durations, so their pdfs are found anew from the current scores."""
-    if isinstance(lattices, WordLatticeBatch):
-        return align_edges(logits, lattices, log_prior=log_prior)
-    return lattices
 
 
 def collate_share(width: int, items: list[Any]) -> Batch:
@@ -184,18 +204,27 @@ def statistics(batches: Batches, num_pdfs: int) -> tuple[Tensor, Tensor, Tensor]
 
 @torch.no_grad()
 def evaluate(
-    network: Network, batches: Batches, corpus: Corpus, scoring: dict[str, Any], silence: dict[str, Any]
+    network: Network,
+    batches: Batches,
+    lattices_for: Callable[[Tensor, Any], LatticeBatch],
+    graph: decode.DecodingGraph | None,
+    corpus: Corpus,
+    scoring: dict[str, Any],
+    silence: dict[str, Any],
 ) -> tuple[float, int, int]:
     """The expected frame accuracy, the best paths' word errors, and the number of words said."""
     correct, frames, errors, words = 0.0, 0, 0, 0
     for batch in batches.epoch():
         logits = network(batch.features, batch.lengths)
-        lattices = aligned(logits, batch.lattices, scoring["log_prior"])
+        lattices = lattices_for(logits, batch)
         _, stats = smbr_loss(logits, lattices, batch.targets, **scoring, **silence, return_stats=True)
         correct += stats.correct.sum().item()
         frames += stats.frames.sum().item()
-        paths = best_path(logits, lattices, **scoring)
-        found = list(map(corpus.spell, batch.keys, paths.words.tolist()))
+        if graph is None:
+            ids = best_path(logits, lattices, **scoring).words
+        else:
+            ids = decode.best_path(logits, graph, batch.lengths, **scoring).words
+        found = list(map(corpus.spell, batch.keys, ids.tolist()))
         said = [corpus.transcripts[key] for key in batch.keys]
         errors += word_errors(found, said)
         words += sum(map(len, said))
