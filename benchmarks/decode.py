@@ -4,30 +4,24 @@ TORCHEXT_TEST_TLG names a folder with TLG.fst and words.txt, built from the test
 """
 
 import functools
-import importlib
-import importlib.util
-import multiprocessing
+import itertools
 import os
-import resource
 import shutil
-import statistics
-import subprocess
-import tempfile
-import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from benchmarks._decode_peers import LATTICE_BEAM, MAX_ACTIVE, padded, time_kaldi, time_riva, utterances
 from benchmarks.harness import Bench, peak_bytes, processor_time
 from torchext import LatticeBatch, decode, io, lattice
+from torchext.data import BucketSampler, collate
+from torchext.demo.folders import read_corpus
+from torchext.demo.lattice import FRESH_SEARCH
+from torchext.demo.network import Network
 
-_ACOUSTIC_SCALE, _MAX_ACTIVE, _LATTICE_BEAM = 1.5, 10_000, 10.0
 #: A row's beam, its copies of the 100 utterances (0 for the longest alone), and its target speed-up.
 _ROWS = {
     "best path, beam 25": (25.0, 4, 25),
@@ -37,43 +31,6 @@ _ROWS = {
 }
 # The beams and the lattices differ a little between the decoders, and so may a few sentences.
 _LEAST_AGREEMENT = 0.9
-
-
-def utterances(data: Path, copies: int) -> list[Tensor]:
-    stored = np.load(data / "decoding" / "test-other.npz")
-    items = [torch.from_numpy(stored[key]).float() * _ACOUSTIC_SCALE for key in sorted(stored)]
-    return items * copies or [max(items, key=len)]
-
-
-def padded(items: list[Tensor], device: torch.device | str) -> tuple[Tensor, Tensor]:
-    return pad_sequence(items, True).to(device), torch.tensor(list(map(len, items)), device=device)
-
-
-def time_riva(data: Path, folder: Path, beam: float, copies: int) -> tuple[float, list[list[str]]]:
-    """Microseconds for lattices and MBR words, which is the least that it gives, and those words."""
-    riva = importlib.import_module("riva.asrlib.decoder.python_decoder")
-    scores, lengths = padded(utterances(data, copies), "cuda")
-    config = riva.BatchedMappedDecoderCudaConfig()
-    config.n_input_per_chunk = 50
-    online = config.online_opts
-    online.max_batch_size, online.num_channels = len(scores), 2 * len(scores)
-    online.determinize_lattice, online.frame_shift_seconds = True, 0.02
-    online.num_post_processing_worker_threads, online.num_decoder_copy_threads = 14, 2
-    search, words = online.decoder_opts, online.lattice_postprocessor_opts
-    search.default_beam, search.lattice_beam, search.max_active = beam, _LATTICE_BEAM, _MAX_ACTIVE
-    search.ntokens_pre_allocated = 1_000_000
-    words.acoustic_scale, words.lm_scale, words.word_ins_penalty, words.nbest = 1.0, 1.0, 0.0, 1
-    decoder = riva.BatchedMappedDecoderCuda(
-        config, f"{folder}/TLG.fst", f"{folder}/words.txt", scores.shape[2]
-    )
-    times, lengths = [], lengths.cpu()
-    for _ in range(4):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        found = decoder.decode_mbr(scores, lengths)
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(times[1:]), [[entry[0] for entry in sentence] for sentence in found]
 
 
 def check_words(name: str, result: Any, symbols: list[str], theirs: Iterable[list[str]]) -> int:
@@ -88,27 +45,17 @@ def check_words(name: str, result: Any, symbols: list[str], theirs: Iterable[lis
 
 def searching(name: str, graph: decode.DecodingGraph, items: list[Tensor], beam: float) -> Callable[[], Any]:
     scores, lengths = padded(items, graph.device)
+    search: dict[str, Any] = {"beam": beam, "max_active": MAX_ACTIVE}
     if name.startswith("best path"):
-        return functools.partial(decode.best_path, scores, graph, lengths, beam=beam, max_active=_MAX_ACTIVE)
+        return functools.partial(decode.best_path, scores, graph, lengths, **search)
     return functools.partial(
-        decode.make_lattices,
-        scores,
-        graph,
-        lengths,
-        beam=beam,
-        max_active=_MAX_ACTIVE,
-        lattice_beam=_LATTICE_BEAM,
+        decode.make_lattices, scores, graph, lengths, lattice_beam=LATTICE_BEAM, **search
     )
 
 
 def measure_gpu(bench: Bench, data: Path, folder: Path, graph: decode.DecodingGraph) -> None:
     rows = {name: row for name, row in _ROWS.items() if bench.wants(name)}
-    peer = {}
-    if importlib.util.find_spec("riva"):
-        # In a process of its own, which takes its threads and its memory with it.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            for work in sorted({row[:2] for row in rows.values()}):
-                peer[work] = pool.submit(time_riva, data, folder, *work).result()
+    peer = time_riva(bench, data, folder, [row[:2] for row in rows.values()])
     for name, (beam, copies, speedup) in rows.items():
         call = searching(name, graph, utterances(data, copies), beam)
         figures = {"ours_us": bench.time(call), "peak_mb": peak_bytes(call) / 1e6}
@@ -121,41 +68,8 @@ def measure_gpu(bench: Bench, data: Path, folder: Path, graph: decode.DecodingGr
     hard = {"an hour": [torch.cat(utterances(data, 5))[:180_000]], "flat scores": [torch.zeros(500, 32)] * 64}
     for name, items in hard.items():
         if bench.wants(name := f"best path, {name}"):
-            call, start = searching(name, graph, items, 25.0), time.perf_counter()
-            peak = peak_bytes(call)
-            torch.cuda.synchronize()
-            bench.record(name, ours_us=1e6 * (time.perf_counter() - start), peak_mb=peak / 1e6)
-
-
-def time_kaldi(program: str, folder: Path, items: list[Tensor]) -> tuple[float, list[list[str]]]:
-    """Microseconds of processor time, less those for loading the graph, and the words."""
-    phones = range(1, items[0].shape[1] + 1)
-    # A phone for each token, with one state and one way out: so transition-id = pdf + 1.
-    model = (
-        f"<TransitionModel> <Topology> <TopologyEntry> <ForPhones> {' '.join(map(str, phones))} </ForPhones> "
-        "<State> 0 <PdfClass> 0 <Transition> 1 1 </State> <State> 1 </State> </TopologyEntry> </Topology> "
-        f"<Triples> {len(phones)} {' '.join(f'{phone} 0 {phone - 1}' for phone in phones)} </Triples> "
-        f"<LogProbs> [ {'0 ' * (len(phones) + 1)}] </LogProbs> </TransitionModel>\n"
-    )
-    options = [
-        "--acoustic-scale=1",
-        "--beam=25",
-        f"--max-active={_MAX_ACTIVE}",
-        f"--lattice-beam={_LATTICE_BEAM}",
-    ]
-    options += ["--determinize-lattice=false", "--allow-partial=true"]
-    files = ["ctc.mdl", str(folder.resolve() / "TLG.fst"), "ark:scores.ark", "ark:/dev/null", "ark,t:words"]
-    times = []
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "ctc.mdl").write_text(model)
-        for given in ([items[0][:1]], items):
-            io.write_matrices(Path(scratch, "scores.ark"), {f"u{index}": x for index, x in enumerate(given)})
-            before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-            subprocess.run([program, *options, *files], cwd=scratch, check=True, capture_output=True)
-            times.append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
-        symbols = io.read_symbols(folder / "words.txt")
-        words = [[symbols[int(word)] for word in ids] for _, ids in io.read_text(Path(scratch, "words"))]
-    return 1e6 * (times[1] - times[0]), words
+            call = searching(name, graph, items, 25.0)
+            bench.record(name, ours_us=bench.time(call), peak_mb=peak_bytes(call) / 1e6)
 
 
 def measure_cpu(bench: Bench, data: Path, folder: Path, graph: decode.DecodingGraph) -> None:
@@ -174,10 +88,62 @@ def measure_cpu(bench: Bench, data: Path, folder: Path, graph: decode.DecodingGr
         bench.record(name, ours_us=bench.time(call), threads=threads)
 
 
-def run(bench: Bench) -> None:
-    folder = os.environ.get("TORCHEXT_TEST_TLG")
-    if bench.data is None or folder is None:
-        print("decode: skipped, as it needs the test data and TORCHEXT_TEST_TLG")
+def measure_training(bench: Bench, data: Path) -> None:
+    """The demo's whole sMBR step on AN4, after two epochs of cross-entropy. Its batches are on the device."""
+    sizes = {f"sMBR step on AN4, {frames:,} frames": frames for frames in (2000, 16_000)}
+    if not any(map(bench.wants, sizes)):
         return
-    graph = io.read_decoding_graph(Path(folder, "TLG.fst")).to(bench.device)
-    (measure_gpu if bench.on_gpu else measure_cpu)(bench, bench.data, Path(folder), graph)
+    corpus = read_corpus(data / "an4", data / "graphs" / "HCLG.fst")
+    assert corpus.graph is not None
+    graph = corpus.graph.to(bench.device)
+    items: list[Any] = [corpus.train[index] for index in range(len(corpus.train))]
+    deviation, mean = torch.std_mean(torch.cat([item.features for item in items]), 0)
+    counts = 1 + torch.cat([item.alignment.pdfs for item in items]).bincount(minlength=corpus.num_pdfs)
+    scoring: dict[str, Any] = {
+        "acoustic_scale": 0.1,
+        "log_prior": (counts / counts.sum()).log().to(bench.device),
+    }
+    network = Network(mean, deviation, corpus.num_pdfs).to(bench.device)
+    optimizer = torch.optim.Adam(network.parameters(), 3e-3, fused=True)
+
+    def batches(frames: int, count: int | None = None) -> list[Any]:
+        chosen = itertools.islice(BucketSampler(corpus.train.lengths, frames), count)
+        return [collate(items[index] for index in indices).to(bench.device) for indices in chosen]
+
+    def steps(loss_of: Callable[[Tensor, Any], Any], some: list[Any]) -> None:
+        for batch in some:
+            loss_of(network(batch.features, batch.lengths), batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def cross_entropy(logits: Tensor, batch: Any) -> Tensor:
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch.targets.pdfs.flatten())
+
+    def stored(logits: Tensor, batch: Any) -> Any:
+        return lattice.smbr_loss(logits, batch.lattices, batch.targets, **scoring)
+
+    def fresh(logits: Tensor, batch: Any) -> Any:
+        lattices = decode.make_lattices(logits, graph, batch.lengths, **FRESH_SEARCH, **scoring)
+        return lattice.smbr_loss(logits, lattices, batch.targets, **scoring)
+
+    steps(cross_entropy, 2 * batches(2000))
+    # Both kinds of step then see the same network.
+    optimizer.param_groups[0]["lr"] = 0.0
+    for name in filter(bench.wants, sizes):
+        some = batches(sizes[name], 8)
+        losses = {"ours_us": fresh, "ours_stored_lattices_us": stored}
+        times = {key: bench.time(functools.partial(steps, loss, some)) for key, loss in losses.items()}
+        bench.record(name, **{key: time / len(some) for key, time in times.items()})
+
+
+def run(bench: Bench) -> None:
+    if bench.data is None:
+        print("decode: skipped, as it needs the test data")
+        return
+    if folder := os.environ.get("TORCHEXT_TEST_TLG"):
+        graph = io.read_decoding_graph(Path(folder, "TLG.fst")).to(bench.device)
+        (measure_gpu if bench.on_gpu else measure_cpu)(bench, bench.data, Path(folder), graph)
+    else:
+        print("decode: the searches of the trigram's graph are skipped, as they need TORCHEXT_TEST_TLG")
+    if bench.on_gpu:
+        measure_training(bench, bench.data)
