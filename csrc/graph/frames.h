@@ -14,7 +14,9 @@ enum FaultKind : int8_t {
   kBadTarget,
   kExtraTarget,
   kBadLabelCount,
-  kBadLabel
+  kBadLabelSum,
+  kBadLabel,
+  kBadDenominator
 };
 
 struct Frames {

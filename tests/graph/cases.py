@@ -81,6 +81,35 @@ def ctc_total_of(outputs, inputs, item):
     ]
 
 
+def transcribed(ids, time_first=False):
+    inputs = frames(ids)
+    targets = labels(ids)
+    return {
+        "log_probs": inputs["scores"].transpose(0, 1).contiguous() if time_first else inputs["scores"],
+        "targets": targets[:, : 2 + targets.shape[1] // 2].contiguous(),
+        "input_lengths": inputs["lengths"],
+        "target_lengths": inputs["lengths"] // 2,
+    }
+
+
+def ctc_padding(inputs, time_first=False):
+    steps = torch.arange(inputs["log_probs"].shape[0 if time_first else 1])
+    late = steps >= inputs["input_lengths"].cpu()[:, None]
+    return {
+        "log_probs": (late.T if time_first else late)[:, :, None],
+        "targets": torch.arange(inputs["targets"].shape[1]) >= inputs["target_lengths"].cpu()[:, None],
+    }
+
+
+def spans_of(outputs, inputs, item):
+    score, path, *by_label = (output[item] for output in outputs)
+    count = inputs["target_lengths"][item]
+    return [score, path[: inputs["input_lengths"][item]], *(row[:count] for row in by_label)]
+
+
+CTC = {"differentiable": ("log_probs",), "anywhere": ("targets", "input_lengths", "target_lengths")}
+
+
 def case(name, make, **options):
     defaults = {"differentiable": ("scores",), "padding": padding, "spoil": spoil}
     return Case(f"graph_{name}", getattr(graph, name), make, **defaults | options)
@@ -100,6 +129,13 @@ CASES = [
         differentiable=(),
         item_of=ctc_total_of,
     ),
+    case(
+        "ctc_loss",
+        lambda ids: transcribed(ids, True) | {"reduction": "none", "logits": True},
+        padding=lambda inputs: ctc_padding(inputs, True),
+        **CTC,
+    ),
+    case("ctc_align", transcribed, padding=ctc_padding, item_of=spans_of, **CTC),
     case(
         "make_lattices",
         lambda ids: searching(ids) | {"beam": 2.0},

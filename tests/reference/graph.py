@@ -56,3 +56,18 @@ def paths(x, spec):
             if arc[0] == state
         ]
     return [(score + spec.final[state], taken) for score, state, taken in partial if state in spec.final]
+
+
+def ctc(x, labels, blank=0, best=False):
+    """The log of the sum, or the maximum, over the timings of labels in the scores x [T, V]."""
+    units = torch.full((2 * len(labels) + 1,), blank)
+    units[1::2] = torch.as_tensor(labels, dtype=torch.long)
+    skips = torch.where(units != units.roll(2), 0, NEVER).double()
+    never = torch.full((2,), NEVER, dtype=torch.float64)
+    alpha = dense({0: 0.0}, len(units)) + x[:0].sum()
+    for row in x.clamp(min=NEVER)[:, units]:
+        before = torch.cat([never, alpha])
+        ways = torch.stack([alpha, before[1:-1], before[:-2] + skips])
+        alpha = row + (ways.amax(0) if best else ways.logsumexp(0))
+    total = alpha[-2:].amax(0) if best else alpha[-2:].logsumexp(0)
+    return total if total > NEVER / 2 else x[:0].sum() - math.inf

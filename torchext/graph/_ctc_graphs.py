@@ -1,9 +1,12 @@
 """CTC's graphs, built on the device."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from torchext._ops import native, publish
-from torchext.structures import GraphBatch
+from torchext.graph._arguments import tensors_of
+from torchext.structures import Graph, GraphBatch
 from torchext.structures._batch import UNLABELLED
 from torchext.structures._graph_tables import GraphTables, graph_tables
 
@@ -29,7 +32,13 @@ def _graph_ctc_graphs(targets: Tensor) -> list[Tensor]:
     ]
 
 
-def ctc_graphs(targets: Tensor, target_lengths: Tensor, blank: int = 0) -> GraphBatch:
+def ctc_graphs(
+    targets: Tensor,
+    target_lengths: Tensor,
+    blank: int = 0,
+    *,
+    denominator: Graph | Sequence[Tensor] | None = None,
+) -> GraphBatch:
     """The graphs of label sequences, under which minus `log_partition` is the CTC loss.
 
     A path's pdf at each frame is its label, or the blank.
@@ -38,11 +47,17 @@ def ctc_graphs(targets: Tensor, target_lengths: Tensor, blank: int = 0) -> Graph
         targets: `[B, L]`, labels other than the blank, with any padding. The graphs are on its device.
         target_lengths: `[B]`, each item's labels.
         blank: the blank's pdf.
+        denominator: a graph from `ctc_denominator`, on the same device. Each path then has its score there,
+            so that `mmi_loss` is at least 0. Labels with an n-gram that it lacks have no path.
     """
-    return GraphBatch(_graph_ctc_graphs(targets, target_lengths, blank), UNLABELLED)
+    tensors = [] if denominator is None else tensors_of(denominator, targets, "denominator")
+    return GraphBatch(_graph_ctc_graphs(targets, target_lengths, blank, tensors), UNLABELLED)
 
 
 publish(
-    "graph_ctc_graphs(Tensor targets, Tensor target_lengths, int blank=0) -> Tensor[]",
-    lambda targets, target_lengths, blank=0: _graph_ctc_graphs(targets, target_lengths, blank),
+    "graph_ctc_graphs(Tensor targets, Tensor target_lengths, int blank=0, *, Tensor[]? denominator=None) "
+    "-> Tensor[]",
+    lambda targets, target_lengths, blank=0, denominator=None: _graph_ctc_graphs(
+        targets, target_lengths, blank, denominator or []
+    ),
 )

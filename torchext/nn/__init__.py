@@ -1,5 +1,6 @@
 """Loss modules and layers."""
 
+from torchext.nn._ctc import CTCLoss
 from torchext.nn._graph import GraphBuffer, LatticeFreeMMILoss
 from torchext.nn._lattice import MMILoss, MPFELoss, SMBRLoss
 from torchext.nn._matrix import BlockDiagonalLinear, GroupPNorm, Splice
@@ -9,6 +10,7 @@ from torchext.nn.attention import AdditiveAttention, LayerNorm
 __all__ = [
     "AdditiveAttention",
     "BlockDiagonalLinear",
+    "CTCLoss",
     "GraphBuffer",
     "GroupPNorm",
     "LatticeFreeMMILoss",

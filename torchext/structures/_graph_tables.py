@@ -57,7 +57,7 @@ class GraphTables(NamedTuple):
     pdf_count: Tensor
     most_arc_words: Tensor
     most_final_words: Tensor
-    arc_labels: Tensor
+    traits: Tensor
 
 
 def graph_tables(items: Sequence[GraphArrays]) -> list[Tensor]:

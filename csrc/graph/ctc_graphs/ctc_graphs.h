@@ -30,7 +30,9 @@ struct Transcripts {
   }
 };
 
-void write_ctc_graphs(Workspace& work, const Transcripts& transcripts, const Tables<int32_t, double>& out,
-                      FaultLog faults);
+// With a deterministic denominator, each state stands for one of its states, and scores as that does. Without
+// one, `denominator` has no graph.
+void write_ctc_graphs(Workspace& work, const Transcripts& transcripts, const Graphs& denominator,
+                      const Tables<int32_t, double>& out, FaultLog faults);
 
 }  // namespace torchext::graph

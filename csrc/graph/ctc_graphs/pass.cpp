@@ -34,11 +34,39 @@ TORCHEXT_DEVICE int32_t first_equal(const Array<uint64_t>& keys, int32_t low, in
   return low;
 }
 
+// -1 if there is none.
+TORCHEXT_DEVICE int32_t arc_with(const Graphs& graph, int32_t state, int32_t pdf) {
+  const Range arcs = graph.leaving(state);
+  if (arcs.size() == 0) return -1;
+  const int32_t arc = arcs.begin + Lists{{graph.leaving_pdf.data + arcs.begin, arcs.size()}}.find(pdf - 1);
+  return graph.leaving_pdf[arc] == pdf ? arc : -1;
+}
+
+// For each state of each item, the denominator's state after the same frames, or -1 if it has no such path.
+Array<int32_t> follow(Workspace& work, const Transcripts& transcripts, const Graphs& denominator) {
+  const int32_t states = (2 * transcripts.most()) + 1;
+  const int64_t items = denominator.count() == 0 ? 0 : transcripts.labels.sizes[0];
+  const Array<int32_t> twins = work.scratch<int32_t>(items * states);
+  const auto walk = TORCHEXT_LAMBDA(int32_t item) {
+    int32_t twin = 0;
+    for (int32_t state = 0; state < states; ++state) {
+      twins.set((item * states) + state, twin);
+      if (state >= 2 * transcripts.count(item)) twin = -1;
+      if (twin < 0) continue;
+      const int32_t pdf = state % 2 == 0 ? transcripts.label(item, state / 2) : transcripts.blank;
+      twin = denominator.leaving_target.get(arc_with(denominator, twin, pdf), -1);
+    }
+  };
+  for_each_task(walk, items, work.queue());
+  return twins;
+}
+
 }  // namespace
 
-void write_ctc_graphs(Workspace& work, const Transcripts& transcripts, const Tables<int32_t, double>& out,
-                      FaultLog faults) {
+void write_ctc_graphs(Workspace& work, const Transcripts& transcripts, const Graphs& denominator,
+                      const Tables<int32_t, double>& out, FaultLog faults) {
   const Sorted<uint64_t> sorted = sort_labels(work, transcripts);
+  const Array<int32_t> twins = follow(work, transcripts, denominator);
   const int32_t most = transcripts.most();
   const int32_t blank = transcripts.blank;
   const int32_t states = (2 * most) + 1;
@@ -53,10 +81,20 @@ void write_ctc_graphs(Workspace& work, const Transcripts& transcripts, const Tab
     const auto unit = [&](int32_t s) {
       return s % 2 == 1 && s < last ? transcripts.label(item, s / 2) : blank;
     };
+    const auto twin = [&](int32_t s) { return twins[(item * states) + s]; };
+    bool is_unlike_ctc = false;
     const auto score = [&](int32_t from, int32_t to) {
       const bool exists =
           from >= 0 && to <= last && (to - from < 2 || (to % 2 == 1 && unit(to) != unit(from)));
-      return exists ? 0.0 : -kInfinity;
+      if (!exists || twins.size == 0) return exists ? 0.0 : -kInfinity;
+      if (twin(to) < 0) return -kInfinity;
+      const int32_t arc = arc_with(denominator, twin(from), unit(to));
+      is_unlike_ctc |= denominator.leaving_target.get(arc, -1) != twin(to);
+      return denominator.leaving_score.get(arc, -kInfinity);
+    };
+    const auto final_score = [&](int32_t s) {
+      if (s < 0 || s + 1 < last || s > last) return -kInfinity;
+      return twins.size == 0 ? 0.0 : denominator.final_sum.get(twin(s), -kInfinity);
     };
     const int32_t first = item * most;
     const int32_t rank = first + state - most - 1;
@@ -89,21 +127,21 @@ void write_ctc_graphs(Workspace& work, const Transcripts& transcripts, const Tab
     out.entering_end.set(at, kCtcMoves * (at + 1));
     out.leaving_end.set(at, kCtcMoves * (at + 1));
     out.final_end.set(at, (2 * item) + clamped(state + 2 - last, 0, 2));
-    const double final = state == last || state + 1 == last ? 0.0 : -kInfinity;
-    out.final_sum.set(at, final);
-    out.final_best.set(at, final);
+    out.final_sum.set(at, final_score(state));
+    out.final_best.set(at, final_score(state));
     const bool bad_label = state % 2 == 1 && state < last && unit(state) == blank;
     const bool bad_count = state == 0 && transcripts.has_bad_count(item);
     if (bad_label) faults.report(kBadLabel, item, state / 2, transcripts.labels(item, state / 2));
     if (bad_count) faults.report(kBadLabelCount, item, 0, transcripts.counts(item));
-    const double initial = state == 0 ? 0.0 : -kInfinity;
-    out.initial.set(at, bad_label || bad_count ? double{kNaN} : initial);
+    if (is_unlike_ctc) faults.report(kBadDenominator, item, 0, 0);
+    const double initial = state == 0 ? denominator.initial[0] : -kInfinity;
+    out.initial.set(at, bad_label || bad_count || is_unlike_ctc ? double{kNaN} : initial);
     if (state > 0) return;
 
     out.graph_state_end.set(item, (item + 1) * states);
     out.graph_segment_end.set(item, (item + 1) * (most + 1));
     for (int32_t entry = 0; entry < 2; ++entry) {
-      out.final_score.set((2 * item) + entry, entry <= last ? 0.0 : -kInfinity);
+      out.final_score.set((2 * item) + entry, final_score(last - 1 + entry));
       out.final_word_end.set((2 * item) + entry, 0);
     }
   };

@@ -33,6 +33,8 @@ struct Summary {
   int64_t most_final_words = 0;
   bool has_phones = false;          // every graph has
   bool has_transition_ids = false;  // some graph has; they are 0 in the others
+  // One graph, in which only state 0 starts, and the pdfs of the arcs that leave a state rise.
+  bool is_deterministic = false;
 };
 
 struct Graphs : Tables<const int32_t, const double> {

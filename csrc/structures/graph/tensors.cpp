@@ -8,8 +8,8 @@ constexpr int64_t kMostEntries = int64_t{1} << 28;
 
 // The list is in the order of GraphTables, in torchext/structures/_graph_tables.py. After the tables come
 // the plan [1, n], and the summary as sizes.
-enum Position : int8_t { kPlan = 10, kPdfCount, kMostArcWords, kMostFinalWords, kArcLabels, kTensorCount };
-enum ArcLabels : int8_t { kPhones = 1, kTransitionIds = 2 };
+enum Position : int8_t { kPlan = 10, kPdfCount, kMostArcWords, kMostFinalWords, kTraits, kTensorCount };
+enum Trait : int8_t { kPhones = 1, kTransitionIds = 2, kDeterministic = 4 };
 
 // Calls table(entries, rows...) for each tensor [rows, entries].
 template <class Sizes, class Rows, class Table>
@@ -65,9 +65,10 @@ NewTables::NewTables(const Call& call, const TableSizes& sizes, const Summary& s
   add(kSizeBias, plan);
   for (const Array<int32_t>& array : {tables.arc_words, tables.final_words, plan})
     backend::fill_bytes(array.data, 0, array.size * sizeof(int32_t), call.queue());
-  const int64_t labels =
-      (summary.has_phones ? kPhones : 0) | (summary.has_transition_ids ? kTransitionIds : 0);
-  for (const int64_t size : {summary.pdf_count, summary.most_arc_words, summary.most_final_words, labels})
+  const int64_t traits = (summary.has_phones ? kPhones : 0) |
+                         (summary.has_transition_ids ? kTransitionIds : 0) |
+                         (summary.is_deterministic ? kDeterministic : 0);
+  for (const int64_t size : {summary.pdf_count, summary.most_arc_words, summary.most_final_words, traits})
     tensors.push_back(call.empty({size + kSizeBias, 0}, DType::kInt32));
 }
 
@@ -91,10 +92,10 @@ GivenGraphs view_graphs(const Call& call, const TensorList& tensors, const char*
     place_rows(data, entries, {&first, &others...});
   });
   given.plan = view_plan(call.array<const int32_t>(tensors[kPlan], name), given.tables, name);
-  const int64_t labels = size_in(tensors[kArcLabels], name);
-  given.summary = {size_in(tensors[kPdfCount], name), size_in(tensors[kMostArcWords], name),
-                   size_in(tensors[kMostFinalWords], name), (labels & kPhones) != 0,
-                   (labels & kTransitionIds) != 0};
+  const int64_t traits = size_in(tensors[kTraits], name);
+  given.summary = {size_in(tensors[kPdfCount], name),       size_in(tensors[kMostArcWords], name),
+                   size_in(tensors[kMostFinalWords], name), (traits & kPhones) != 0,
+                   (traits & kTransitionIds) != 0,          (traits & kDeterministic) != 0};
   require_intact(
       given.summary.most_arc_words <= sizes.arc_words && given.summary.most_final_words <= sizes.final_words,
       name);

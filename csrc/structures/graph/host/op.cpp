@@ -128,10 +128,13 @@ TensorList tables(const Tensor& sources, const Tensor& targets, const Tensor& pd
       finals.words(finals.ids(final_word_ends, "final_word_ends"), final_word, "final_word_ends");
 
   const auto keys = call.scratch<uint64_t>(arcs.size());
+  const Indices start = starts.in_batch(starts.ids(initial_states, "initial_states"), "initial_states");
+  bool is_deterministic = states.ends.size == 1 && starts.size() == 1 && start(0) == 0;
   int64_t pdf_count = 0;
   for (int32_t arc = 0; arc < arcs.size(); ++arc) {
     require(pdf[arc] >= 0, "pdfs: expected 0 or more, got ", pdf[arc]);
     pdf_count = larger(pdf_count, int64_t{pdf[arc]} + 1);
+    is_deterministic &= std::pair(source.get(arc - 1, -1), pdf[arc - 1]) < std::pair(source[arc], pdf[arc]);
     keys.data[arc] = (uint64_t(arcs.owner(arc)) << 32) | pdf[arc];
   }
   const Sorted<uint64_t> by_pdf = stable_sort(call, Array<const uint64_t>(keys), 64);
@@ -142,7 +145,8 @@ TensorList tables(const Tensor& sources, const Tensor& targets, const Tensor& pd
   NewTables made(
       call,
       {states.ends.size, states.total, arcs.size(), segments, finals.size(), arc_word.size, final_word.size},
-      {pdf_count, longest(arc_lists), longest(final_lists), phones.has_value(), transition_ids.has_value()});
+      {pdf_count, longest(arc_lists), longest(final_lists), phones.has_value(), transition_ids.has_value(),
+       is_deterministic});
   const Tables<int32_t, double>& out = made.tables;
   const auto by_state = [&](const Entries& entries, Ids own, const char* name, Array<int32_t> ends) {
     const auto order = call.scratch<int32_t>(entries.size());
@@ -191,7 +195,6 @@ TensorList tables(const Tensor& sources, const Tensor& targets, const Tensor& pd
     out.final_sum.set(state, sum);
     out.final_best.set(state, best);
   }
-  const Indices start = starts.in_batch(starts.ids(initial_states, "initial_states"), "initial_states");
   for (int32_t i = 0; i < starts.size(); ++i) out.initial.data[start(i)] = starts.score(i);
 
   if (states.ends.size == 1 && arcs.size() >= larger<int64_t>(least_planned_arcs, 1))
