@@ -30,6 +30,9 @@ class BucketSampler(Sampler[list[int]]):
             group of several. Pass `rank=0, world_size=1` where something else shares the batches out.
     """
 
+    #: The batches that the next iteration leaves out.
+    _start = 0
+
     def __init__(
         self,
         lengths: Integers,
@@ -52,7 +55,7 @@ class BucketSampler(Sampler[list[int]]):
             raise ValueError(
                 f"rank: expected 0 to {self._world_size - 1}, as world_size is {self._world_size}, got {rank}"
             )
-        self._shuffle, self._seed, self._epoch, self._start = shuffle, operator.index(seed), 0, 0
+        self._shuffle, self._seed, self._epoch = shuffle, operator.index(seed), 0
         frames = np.maximum(id_array(lengths, "lengths"), 1)
         self._lengths = frames
         ascending = np.sort(frames)

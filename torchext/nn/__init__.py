@@ -4,8 +4,8 @@ from torchext.nn._ctc import CTCLoss
 from torchext.nn._graph import GraphBuffer, LatticeFreeMMILoss
 from torchext.nn._lattice import MMILoss, MPFELoss, SMBRLoss
 from torchext.nn._matrix import BlockDiagonalLinear, GroupPNorm, Splice
-from torchext.nn._mwer import MWERLoss
 from torchext.nn.attention import AdditiveAttention, LayerNorm
+from torchext.nn.mwer import MWERLoss
 
 __all__ = [
     "AdditiveAttention",

@@ -10,6 +10,8 @@ Self = TypeVar("Self", bound="Batch")
 
 #: A batch carries a size n as a tensor [n + SIZE_BIAS, 0], because torch.compile specialises on 0 and 1.
 SIZE_BIAS = 2
+# Changes whenever the tensors of any batch do.
+_LAYOUT = 1
 
 
 class Labels:
@@ -87,7 +89,12 @@ class Batch:
     def __getstate__(self) -> dict[str, Any]:
         # detach() leaves the marks for torch.compile behind.
         tensors = [tensor.detach() for tensor in self._tensors]
-        return {"tensors": tensors, "labels": vars(self._labels)}
+        return {"layout": _LAYOUT, "tensors": tensors, "labels": vars(self._labels)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("layout") != _LAYOUT:
+            raise ValueError(
+                f"this {type(self).__name__} was pickled by another version of torchext. Batches are for "
+                "transport: store the items, and batch them again"
+            )
         Batch.__init__(self, state["tensors"], Labels(**state["labels"]))
