@@ -193,6 +193,18 @@ def test_lines_without_keys_are_refused(command, reference, hypothesis):
         command(reference, hypothesis)
 
 
+def test_no_keys_scores_none_of_trns_keys(command):
+    assert rate(command("good day (u1)\nyes (u2)\n", "good day (a1)\nno (a2)\n", "--no-keys")) == (1, 3)
+
+
+def test_lines_in_another_order_are_not_paired_by_place(command):
+    first, second = {"utt_id": "u1", "text": "good day"}, {"utt_id": "u2", "text": "yes"}
+    assert rate(command(json_lines(first, second), json_lines(first, second))) == (0, 3)
+    for reference in (json_lines(first, second), "u1 good day\nu2 yes\n"):
+        with pytest.raises(FormatError, match=r"'utt_id' .* orders differ"):
+            command(reference, json_lines(second, first))
+
+
 def test_keys_that_are_words(command):
     text = "bob good day\nalice yes\n"
     assert rate(command(text, "alice no\nbob good day\n")) == (1, 3)
@@ -211,6 +223,18 @@ def test_keys_that_are_words(command):
         ("u1\tanna\tgood day\nu2\tben\tyes we can\n", "more than two columns"),
         ("u1\tgood day\t2.5\nu2\tyes we can\t1.0\n", "more than two columns"),
         ('"u1"\t"good day"\n', "quoted fields"),
+        ('u1\t"good day"\n', "quoted fields"),
+        ("u1\tspk1\tyes\nu2\tspk2\tno\n", "a column of speakers"),
+        ("u1:good day\nu2:yes\n", "`id:text`"),
+        ("u1=good day\nu2=yes\n", "`id=text`"),
+        ("u1 , good day\n", "comma-separated"),
+        ("u1\uff0c你好\n", "comma-separated"),
+        ("u1:\tref=['good', 'day']\n", "Python's form"),
+        ("rec1 part a.wav\tgood day\n", "keys have spaces"),
+        ("wav_filename\ttranscript\nu1.wav\tgood day\n", "line 1: .* a heading"),
+        ("1\n00:00:00,000 --> 00:00:02,000\ngood day\n", "subtitles"),
+        ("WEBVTT\n\n00:00.000 --> 00:02.000\ngood day\n", "subtitles"),
+        ("[00:00.000 --> 00:02.000]  good day\n", "subtitles"),
         ('// made today\n{"id": 1, "text": "a"}', "line 1: expected a JSON object"),
         ("utt_id\ttext\nu1\tgood day\n", "line 1: .* a heading"),
         ("Test set\n\nu1 good day\nu2 yes\n", "line 1: .* a heading"),
@@ -241,6 +265,7 @@ def test_other_forms_are_named(command, text, message):
         ("u1 good day (laughs)\nu2 (noise)\n", 4),
         ("u1 well, good day\nu2 yes, yes\n", 5),
         ("u1\tgood\tday\nu2\tyes\tno\n", 4),
+        ("spk1:utt1 good day\nsw2:A yes\n", 3),
         ("u1 H I | Y O U |\n", 7),
         ("u1 {NOISE} [laughter] 1.5 2.5\n", 4),
         ("1st floor (u1)\nyes (u2)\n", 3),
@@ -258,8 +283,7 @@ def test_encodings(command):
     assert rate(command(text.encode("cp1252"), text.encode("cp1252"), "--encoding cp1252")) == (0, 4)
     assert rate(command(text.encode("cp1252"), text, "--encoding cp1252,utf-8")) == (0, 4)
     assert rate(command(text.encode("cp1252"), text.encode("utf-8-sig"), "--encoding cp1252")) == (0, 4)
-    with pytest.raises(FormatError, match=r"hyp seems to be UTF-8, not cp1252.*--encoding cp1252,utf-8"):
-        command(text.encode("cp1252"), text, "--encoding cp1252")
+    assert rate(command("u1 一些".encode("gbk"), "u1 一些".encode("gbk"), "--encoding gbk")) == (0, 1)
     assert rate(command("u1 今天 天气".encode("gbk"), "u1 今天 天".encode("gbk"), "--encoding gbk")) == (1, 2)
     with pytest.raises(SystemExit):
         command(text, text, "--encoding base64")

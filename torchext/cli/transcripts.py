@@ -20,6 +20,9 @@ FORMS = ("kaldi", "trn", "jsonl")
 _KEY_FIELDS = ("id", "audio_filepath")
 _NO_KEYS = "pass --no-keys if the lines have no keys"
 
+# Other fields that could be keys.
+_NAMING = re.compile(r"id|key|utt|name|path|file|audio|wav", re.IGNORECASE)
+
 _JSON = re.compile(r"""\s*\{\s*["'}]""")
 # Sphinx puts a score after the key.
 _TRN_KEY = re.compile(r"\(\s*([^()\s]+)(?:\s+-?[0-9]+)?\s*\)\s*$")
@@ -30,21 +33,26 @@ _HEADING = re.compile(
     r"#.*|(?:utt(?:erance)?|audio|file|wav|segment)?[-_]?(?:id|key|name|path|filepath)|utt(?:erance)?|file|audio",
     re.IGNORECASE,
 )
+_TEXT_HEADING = re.compile(r"\s(?:text|transcript(?:ion)?|sentence|reference|hypothesis)\s*$", re.IGNORECASE)
+_SUBTITLE_TIMES = re.compile(r"[0-9] --> [0-9]")
 _TIMES = r"[0-9]+\.[0-9]+\s+[0-9]+\.[0-9]+"
 #: Forms that are known by their first line, and those that are known by most of their lines.
 _OTHER_FILES = {
     "one JSON document, not an object on each line": re.compile(r"""\s*(?:[{\[]\s*$|\[\s*\{|\[\s*")"""),
     "an HTK master label file": re.compile(r"\s*#!MLF!#"),
-    "subtitles": re.compile(r"WEBVTT"),
 }
 _OTHER_LINES = {
     "`id|text` lines": re.compile(r"\s*[^\s|]+\s*\|"),
-    "comma-separated lines": re.compile(r"\s*[^\s,]+,"),
+    "comma-separated lines": re.compile(r"\s*[^\s,\uff0c]+\s*[,\uff0c]"),
+    "`id:text` or `id=text` lines": re.compile(r"\s*\S*\d[:=][^\W\d_]{2,}(?:\s|$)"),
+    "lists of words in Python's form": re.compile(r"\s*\S+\s+(?:\w+=)?\[['\"]"),
     "semicolon-separated lines": re.compile(r"\s*[^\s;]+;"),
     "a CTM file": re.compile(rf"\s*\S+\s+\S{{1,2}}\s+{_TIMES}\s+\S+(?:\s+[0-9.]+)?\s*$"),
     "an STM file": re.compile(rf"\s*\S+\s+\S{{1,2}}\s+\S+\s+{_TIMES}\s"),
     "a table of more than two columns": re.compile(r"[^\t]+\t(?= *\S[^\t]*\t *\S).*\S +\S"),
-    "a table with quoted fields": re.compile(r'"[^"]*"\s+"'),
+    "a table with quoted fields": re.compile(r'"[^"]*"\s+"|[^\t]+\t"[^\t]*"\s*$'),
+    "a table with a column of speakers or times": re.compile(r"[^\t]+\t\S*(?:[A-Za-z_.-]\d)\S*\t *\S"),
+    "a table whose keys have spaces": re.compile(r"\S+ +\S[^\t]*\t *\S[^\t]*$"),
 }
 
 
@@ -66,6 +74,8 @@ class Transcripts:
     sentences: list[Line]
     #: The sentences' keys, by the field that gave them. It is empty where they have none.
     keys: dict[str, list[str]] = field(default_factory=dict)
+    #: JSON's other fields that name the sentences.
+    names: dict[str, list[str]] = field(default_factory=dict)
     #: Whether it was taken for Kaldi's text only because it showed no other form.
     assumed: bool = False
 
@@ -151,6 +161,8 @@ def _json_lines(source: str, lines: list[Line], fields: Sequence[str]) -> Transc
             lacking = absent[0].error(f"expected the JSON field {name!r}, which other lines have")
     if lacking and not found.keys:
         raise lacking
+    for name in filter(_NAMING.search, entries[0] if entries else ()):
+        found.names[name] = [str(entry.get(name)) for entry in entries]
     return found
 
 
@@ -180,7 +192,8 @@ def _refuse_other_lines(lines: list[Line]) -> None:
     first, *others = (text.split(None, 1)[0] for text in texts)
     apart = len(others) > 1 and lines[1].number > lines[0].number + 1 == lines[2].number - 2
     numbered = [any(map(str.isdigit, key)) for key in (first, *others)]
-    if others and not numbered[0] and all(numbered[1:]) and (apart or _HEADING.fullmatch(first)):
+    titled = apart or _HEADING.fullmatch(first) or _TEXT_HEADING.search(texts[0])
+    if others and not numbered[0] and all(numbered[1:]) and titled:
         raise lines[0].error(
             f"expected a key and its words, got what seems to be a heading, {shown(texts[0])}: "
             "delete it, or pass --format kaldi to score it"
@@ -193,13 +206,16 @@ def parse(
     """`form` is one of FORMS, or None to tell it from the lines. JSON's text is in one of `fields`."""
     filled = [line for line in lines if line.text.strip()]
     if form is None and filled:
-        for what, pattern in _OTHER_FILES.items():
-            if pattern.match(filled[0].text):
-                raise FormatError(
-                    f"{source} is {what}. Expected Kaldi's text, trn, JSON lines or plain lines"
-                )
+        others = [what for what, pattern in _OTHER_FILES.items() if pattern.match(filled[0].text)]
+        others += ["subtitles" for line in filled[:4] if _SUBTITLE_TIMES.search(line.text)]
+        if others:
+            raise FormatError(
+                f"{source} is {others[0]}. Expected Kaldi's text, trn, JSON lines or plain lines"
+            )
         if any(_JSON.match(line.text) for line in filled):
             form = "jsonl"
+        elif not keyed and all((key := _TRN_KEY.search(x.text)) and _KEYLIKE.search(key[1]) for x in filled):
+            form = "trn"
     if form == "jsonl":
         found = _json_lines(source, filled, fields)
     elif form is None and not keyed:
@@ -213,7 +229,7 @@ def parse(
             _refuse_other_lines(filled)
             found.assumed = True
     if not keyed:
-        found.keys = {}
+        found.keys, found.names = {}, {}
     return found
 
 
@@ -251,6 +267,13 @@ def _by_key(side: Transcripts, name: str) -> dict[str, str]:
 
 def _by_order(reference: Transcripts, hypothesis: Transcripts) -> tuple[dict[str, str], dict[str, str]]:
     sides = reference, hypothesis
+    for name, ours in (reference.keys | reference.names).items():
+        for other, theirs in (hypothesis.keys | hypothesis.names).items():
+            if ours != theirs and sorted(ours) == sorted(theirs):
+                raise FormatError(
+                    f"sentences without keys are paired in order, but {name!r} in {reference.source} and "
+                    f"{other!r} in {hypothesis.source} show that their orders differ: name JSON's key 'id'"
+                )
     # A blank line is an empty sentence, except where both files have ended.
     count = max(
         (place for side in sides for place, line in enumerate(side.sentences, 1) if line.text.strip()),

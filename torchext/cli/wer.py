@@ -10,7 +10,7 @@ from torchext._text import aligned_rows, printable
 from torchext.align import error_counts, traceback
 from torchext.cli import transcripts
 from torchext.cli.transcripts import Line
-from torchext.io._lines import Undecodable, encode
+from torchext.io._lines import Undecodable
 from torchext.structures import FormatError
 
 _MARKS = {"=": " ", "X": "S", "I": "I", "D": "D"}
@@ -74,16 +74,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--hypothesis-field", metavar="NAME", help="and with HYP's (default: pred_text, or else text)")
 
 
-def _is_utf_8(lines: list[Line], encoding: str) -> bool:
-    """Whether text that was read in another encoding has bytes beyond ASCII, all of which are valid UTF-8."""
-    text = "\n".join(line.text for line in lines)
-    try:
-        raw = text.encode(encoding)
-        return not raw.isascii() and raw != encode(text) and not raw.decode().startswith("\ufeff")
-    except UnicodeError:
-        return False
-
-
 def _read(sources: list[str], encodings: list[str]) -> list[list[Line]]:
     if sources == ["-", "-"]:
         raise ValueError("expected standard input for only one of REF and HYP")
@@ -94,15 +84,9 @@ def _read(sources: list[str], encodings: list[str]) -> list[list[Line]]:
         except Undecodable as error:
             example = "utf-8,cp1252" if side else "cp1252,utf-8"
             raise FormatError(
-                f"{error}. Name the encoding of both files, as in --encoding gbk, or of each, as in "
-                f"--encoding {example}"
+                f"{error}. Name each file's encoding, as in --encoding {example}, or one that both have, as "
+                "in --encoding gbk"
             ) from None
-        # Most encodings take any bytes, so UTF-8 would silently turn into other letters.
-        if len(encodings) == 1 and _is_utf_8(found[-1], encoding):
-            each = f"{encoding},utf-8" if side else f"utf-8,{encoding}"
-            raise FormatError(
-                f"{source} seems to be UTF-8, not {encoding}. Name each file's encoding: --encoding {each}"
-            )
     return found
 
 
