@@ -89,6 +89,17 @@ def test_soft_score_with_infinities_and_nan(device):
     ]
 
 
+@pytest.mark.parametrize("cost", [1e15, 1e20, torch.finfo(torch.float32).max])
+def test_a_huge_cost_on_every_path_means_no_path(cost, device):
+    plain = torch.tensor([[0.0, 1, 0], [0, 0, 2]], device=device)
+    similarity = torch.stack([plain, plain]).requires_grad_()
+    lengths = torch.tensor([3, 2], device=device)
+    scores = align.soft_score(similarity, b_lengths=lengths, gap_open=cost)
+    scores.sum().backward()
+    assert scores.tolist() == [-math.inf, 0]
+    assert similarity.grad.tolist() == [[[0, 0, 0], [0, 0, 0]], [[1, 0, 0], [0, 1, 0]]]
+
+
 def test_soft_score_refuses_bad_arguments():
     similarity = torch.zeros(1, 2, 2)
     with pytest.raises(ValueError, match="temperature: expected a positive number"):

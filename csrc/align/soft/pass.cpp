@@ -1,5 +1,6 @@
 #include "align/soft/soft.h"
 #include "align/soft/weight.h"
+#include "math/semiring.h"
 #include "parallel/wavefront.h"
 
 namespace torchext::align {
@@ -81,6 +82,7 @@ class SoftStrip : public StripDefaults {
   static TORCHEXT_HD void finish(const Params& params, const SoftPair& pair, const Partial& paths) {
     double total = (params.local ? paths.sum + Weight::one() : paths.sum).log2();
     if (!params.local && pair.height == 0) total = params.edge(pair.width);
+    if (total / params.scale < -kLargestTotal) total = -kInfinity;
     if (params.sweep == Sweep::kScore) params.scores.set(pair.item, pair.valid ? total / params.scale : kNaN);
     if (params.sweep == Sweep::kPrefixes) params.totals[pair.item] = total;
     if (params.sweep != Sweep::kSuffixes || pair.valid) return;
