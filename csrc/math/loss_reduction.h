@@ -6,7 +6,7 @@
 
 namespace torchext {
 
-// The order of torchext._ops.reduction.REDUCTIONS.
+// The order of torchext._ops.arguments.REDUCTIONS.
 enum class Reduction : int8_t { kNone, kSum, kMean };
 
 // What becomes of an item, given the log partitions that its loss needs.

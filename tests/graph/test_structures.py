@@ -12,7 +12,8 @@ import torch
 import torchext
 from tests.checks import assert_same_bits
 from tests.graph.samples import PDFS, build, random_spec
-from torchext import Graph, GraphBatch, graph
+from torchext import Graph, GraphBatch, HmmSet, graph
+from torchext.graph import Lexicon
 from torchext.nn import GraphBuffer, LatticeFreeMMILoss
 
 LEXICON = {"ONE": [["W", "AH", "N"]], "TWO": [["T", "UW"]]}
@@ -117,3 +118,11 @@ def test_a_module_with_a_buffer_compiles_whole(device):
     inputs = torch.randn(2, 5, 3, device=device), torch.tensor([5, 2], device=device)
     torch.compiler.reset()
     assert_same_bits(torch.compile(model, fullgraph=True, backend="eager")(*inputs), model(*inputs))
+
+
+def test_learned_probabilities_are_not_detached_silently():
+    with pytest.raises(TypeError, match=r"silence_probability: .* gradient is not supported"):
+        Lexicon({"a": [["a"]]}, silence_probability=torch.nn.Parameter(torch.tensor(0.5)))
+    matrix = torch.nn.Parameter(torch.tensor([[0, 1, 0], [0, 0.5, 0.5], [0, 0, 0]]))
+    with pytest.raises(ValueError, match="requires no gradient"):
+        HmmSet.from_models({"a": ([0], matrix)})

@@ -6,7 +6,15 @@ import pytest
 import torch
 
 from tests.io.htk_files import Trickle, file
-from torchext.io import FormatError, read_lexicon, read_matrices, read_symbols, read_text, write_matrices
+from torchext.io import (
+    FormatError,
+    read_alignments,
+    read_lexicon,
+    read_matrices,
+    read_symbols,
+    read_text,
+    write_matrices,
+)
 
 
 def test_keys_and_words_keep_their_bytes():
@@ -64,6 +72,8 @@ def test_bad_transcripts():
         ("1 0\n0 1\n", ["1", "0"]),
         ("  0\na 1\n", [" ", "a"]),
         ("-\n|\n \n7\n\n", ["-", "|", " ", "7"]),
+        (" \na\nb\n", [" ", "a", "b"]),
+        (" \na 0\n\nb 1\n", ["a", "b"]),
         ("", []),
     ],
 )
@@ -76,6 +86,8 @@ def test_symbols(text, symbols):
     [
         ("a 0\nb\n", "line 2: expected a symbol and its id"),
         ("a 0\nb -1\n", "line 2: expected a symbol and its id"),
+        ("a\n\nb\n", "line 2: .* got a blank line"),
+        ("a\n\t\nb\n", "line 2: .* got a blank line"),
         ("a\nb 1\n", "line 2: expected one symbol"),
         ("a 0\nb 0\n", "line 2: id 0 is given to both 'a' and 'b'"),
         ("a 4000000000\n", "ids are unused"),
@@ -84,3 +96,14 @@ def test_symbols(text, symbols):
 def test_bad_symbols(text, message):
     with pytest.raises(FormatError, match=message):
         read_symbols(file(text))
+
+
+def test_a_lexicons_comments():
+    text = "#my new words\n;; more\n#HASH h a #h\nha h a #foreign word\nah a #1\n"
+    assert read_lexicon(file(text)) == {"#HASH": [["h", "a", "#h"]], "ha": [["h", "a"]], "ah": [["a", "#1"]]}
+
+
+def test_a_table_of_fsts_is_not_read_as_alignments():
+    with pytest.raises(FormatError, match="expected an alignment, got an FST"):
+        next(iter(read_alignments(file("u1 \n0\t1\t3\t3\n1\n\n"))))
+    assert [len(row) for _, row in read_alignments(file("7\n8 1 3 3\n"))] == [0, 3]

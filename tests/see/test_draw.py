@@ -142,6 +142,14 @@ def test_a_graph_is_pruned_from_its_start():
     assert 'label="1\\nend -0.5", shape=doublecircle' in picture.dot
 
 
+def test_a_picture_replaces_the_old_one_at_once(tmp_path):
+    path = tmp_path / "a.dot"
+    path.write_text("old")
+    with path.open() as reader:
+        draw(Lattice.from_paths([[0]])).save(path)
+        assert reader.read() == "old" and path.read_text().startswith("digraph")
+
+
 def test_without_graphviz(tmp_path, monkeypatch, run, corpus):
     monkeypatch.setenv("PATH", str(tmp_path))
     item = Lattice.from_paths([[0]])

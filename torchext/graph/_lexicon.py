@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
+from torchext._ops.arguments import number
+
 Transcript = str | Sequence[str]
 
 _NOTHING = "<eps>"
@@ -37,6 +39,7 @@ class Lexicon:
                 "pronunciations: expected a mapping, as torchext.io.read_lexicon gives, "
                 f"got {type(pronunciations).__name__}"
             )
+        silence_probability = number(silence_probability, "silence_probability")
         if not 0 <= silence_probability < 1:
             raise ValueError(
                 f"silence_probability: expected 0 or more, and below 1, got {silence_probability}"
@@ -49,8 +52,8 @@ class Lexicon:
         #: The id of silence, or nothing: the lattice losses take this.
         self.silence_phones: tuple[int, ...] = (1,) if pause else ()
         self._silence_probability = silence_probability if pause else 0.0
-        self._word_ids = {word: number for number, word in enumerate(listed, 1)}
-        phone_ids = {phone: number for number, phone in enumerate(self.phones[1:], 1)}
+        self._word_ids = {word: index for index, word in enumerate(listed, 1)}
+        phone_ids = {phone: index for index, phone in enumerate(self.phones[1:], 1)}
         self._pronunciations = {
             self._word_ids[word]: [tuple(phone_ids[phone] for phone in phones) for phones in variants]
             for word, variants in listed.items()

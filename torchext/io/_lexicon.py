@@ -13,7 +13,9 @@ from torchext.structures import FormatError
 _VARIANT = re.compile(r"(?<=.)\([0-9]+\)$")
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _DECIMAL_COMMA = re.compile(r"[0-9]+,[0-9]+")
-_COMMENT = re.compile(r";;;.*|#+")
+_COMMENT = re.compile(r";;.*|#+")
+# Not a phone such as #1 or #h.
+_REMARK = re.compile(r"#(?:[^\W\d]{2}.*)?")
 _ESCAPED_QUOTE = re.compile(r"""\\['"].""")
 # A pronunciation's probability, and Kaldi's three for the silence around it.
 _MOST_PROBABILITIES = 4
@@ -61,8 +63,7 @@ def read_lexicon(
         word, *fields = words(line)
         if _COMMENT.fullmatch(word):
             continue
-        if "#" in fields:
-            del fields[fields.index("#") :]
+        fields = list(takewhile(lambda field: not _REMARK.fullmatch(field), fields))
         size = _output_symbol(fields)
         is_htk = is_htk or size > 0 or _ESCAPED_QUOTE.match(word) is not None
         del fields[:size]
@@ -71,6 +72,10 @@ def read_lexicon(
             raise FormatError(f"{where(origin.name, number)}: expected phones after {shown(word)}, got {got}")
         entries.append(_Entry(word, fields))
 
+    # CMUdict has the word #SHARP-SIGN. A comment such as `#my words` shows by having none of the phones.
+    used = {field for word, fields in entries if word[0] != "#" for field in fields}
+    if used:
+        entries = [x for x in entries if x.word[0] != "#" or len(x.fields) == 1 or used & set(x.fields)]
     # SAMPA has phones such as 2 and 9. They show by also coming after other phones.
     later = {field for _, fields in entries for field in dropwhile(_NUMBER.fullmatch, fields)}
     numeric_phones = {field for field in later if field.isdecimal()} - {"0", "1"}

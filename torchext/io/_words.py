@@ -47,9 +47,10 @@ def read_text(
 def symbol_table(origin: Origin, encoding: str | None = None) -> dict[int, str]:
     """Each id's symbol. The first line says whether lines have ids. Quotes and backslashes are letters."""
     symbols: dict[int, str] = {}
-    numbered = None
+    numbered = blank = None
+    spaced = False
     for first, block in blocks(origin, encoding):
-        for number, line in enumerate([] if block.isspace() else block.split(b"\n"), first):
+        for number, line in enumerate(block.split(b"\n")[:-1], first):
             fields = line.split()
             # Models that spell by letters have the space as a token.
             if line == b" " and numbered is False:
@@ -57,9 +58,17 @@ def symbol_table(origin: Origin, encoding: str | None = None) -> dict[int, str]:
             elif line.startswith(b" ") and len(fields) == 1 and fields[0].isdigit() and numbered is not False:
                 fields.insert(0, b" ")
             if not fields:
+                spaced = line == b" "
+                blank = blank or (number if symbols else None)
                 continue
             if numbered is None:
                 numbered = len(fields) > 1
+                symbols = {0: " "} if spaced and not numbered else {}
+            if blank and not numbered and fields != [b" "]:
+                raise FormatError(
+                    f"{where(origin.name, blank)}: expected a symbol, since the lines' places are the ids, "
+                    "got a blank line"
+                )
             digits = fields[-1] if numbered else b"%d" % len(symbols)
             symbol = decode(fields[0])
             if len(fields) != 1 + numbered or not digits.isdigit() or len(digits) > _MOST_DIGITS:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
+from torchext._files import replacing
 from torchext._text import printable
 
 _FORMATS = {".dot": None, ".gv": None, ".svg": "svg", ".png": "png", ".pdf": "pdf"}
@@ -59,7 +60,9 @@ class Picture:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.dot` or `.gv` file or, with Graphviz installed, a `.svg`, `.png` or `.pdf` one."""
         kind = format_of(path)
-        Path(path).write_bytes(self._dot.encode() if kind is None else self._render(kind))
+        content = self._dot.encode() if kind is None else self._render(kind)
+        with replacing(path) as file:
+            file.write(content)
 
     def _render(self, kind: str, seconds: float | None = None) -> bytes:
         program = shutil.which("dot")

@@ -8,6 +8,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from torchext._ops.arguments import constant
 from torchext.structures._arrays import LARGEST_ID, Integers, id_array, ids
 from torchext.structures._state import check_version
 
@@ -36,8 +37,9 @@ def base_phone(name: str) -> str:
 
 
 def _log_matrix(matrix: Any, name: str) -> npt.NDArray[np.float64]:
+    rows = constant(matrix, name).tolist() if isinstance(matrix, Tensor) else matrix
     try:
-        values = np.asarray(matrix.tolist() if isinstance(matrix, Tensor) else matrix, dtype=np.float64)
+        values = np.asarray(rows, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name}: expected a square matrix of probabilities") from error
     wrong = values[~(np.isfinite(values) & (values >= 0))]

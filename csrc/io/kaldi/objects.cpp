@@ -60,6 +60,18 @@ bool text_lattice_follows(Input& input) {
   return false;
 }
 
+// Kaldi and OpenFst print an arc with tabs after its two states.
+bool text_fst_follows(Input& input) {
+  size_t ahead = 0;
+  for (const char ending : {'\r', '\n'}) ahead += static_cast<size_t>(input.peek_beyond(ahead) == ending);
+  for (int state = 0; state < 2; ++state) {
+    const size_t first = ahead;
+    while (ahead < first + 10 && is_digit(input.peek_beyond(ahead))) ++ahead;
+    if (ahead == first || input.peek_beyond(ahead++) != '\t') return false;
+  }
+  return true;
+}
+
 // Text posteriors have a pair of brackets for each frame, all on one line.
 bool text_posteriors_follow(Input& input) {
   bool closed = false;
@@ -205,6 +217,7 @@ void read_alignment(Input& input, const Labels& labels, std::vector<int32_t>& al
     return;
   }
   require(!input.at_line_end() || !text_lattice_follows(input), "expected an alignment, got a lattice");
+  require(!input.at_line_end() || !text_fst_follows(input), "expected an alignment, got an FST");
   while (!input.at_line_end()) {
     if (input.peek() == '[') wrong_kind(input, false, kKind);
     require(std::ssize(alignment) < kMostAlignmentFrames, "more than ", kMostAlignmentFrames, " frames");
