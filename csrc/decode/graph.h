@@ -1,4 +1,5 @@
-// A DecodingGraph, as kernels see it. Arcs are sorted by source, and a state's frameless arcs follow its others.
+// A DecodingGraph, as kernels see it. Arcs are sorted by source, and a state's frameless arcs follow its
+// others.
 #pragma once
 
 #include "core/views.h"

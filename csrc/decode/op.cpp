@@ -31,12 +31,14 @@ Graph view_graph(const Call& call, const TensorList& tensors, int64_t width) {
                     .labels = integers(kLabels),
                     .score_range = call.array<const double>(tensors[kScoreRange], "graph").data};
   require_intact(graph.states <= kMostStates && graph.arcs <= kMostArcs &&
-                     tensors[kOffsets].numel() == (2 * int64_t{graph.states}) + 1 && tensors[kScoreRange].numel() == 2,
+                     tensors[kOffsets].numel() == (2 * int64_t{graph.states}) + 1 &&
+                     tensors[kScoreRange].numel() == 2,
                  "graph");
-  for (const GraphTensor name : {kPdfs, kScores, kWords}) require_intact(tensors[name].numel() == graph.arcs, "graph");
+  for (const GraphTensor name : {kPdfs, kScores, kWords})
+    require_intact(tensors[name].numel() == graph.arcs, "graph");
   const int64_t pdfs = size_in(tensors[kPdfCount], "graph");
-  require(pdfs <= width, "scores: expected at least ", pdfs, " pdfs, as the graph has pdf ", pdfs - 1, ", got ", width,
-          ". If its labels are Kaldi's transition-ids, read it with the model");
+  require(pdfs <= width, "scores: expected at least ", pdfs, " pdfs, as the graph has pdf ", pdfs - 1,
+          ", got ", width, ". If its labels are Kaldi's transition-ids, read it with the model");
   return graph;
 }
 
@@ -47,12 +49,16 @@ void require_width(double value, const char* name) {
 // Checks what both operators take, and searches.
 class Decoding {
  public:
-  Decoding(const Tensor& scores, const TensorList& graph, const Tensor& lengths, const OptionalTensor& log_prior)
+  Decoding(const Tensor& scores, const TensorList& graph, const Tensor& lengths,
+           const OptionalTensor& log_prior)
       : call(scores, "scores") {
-    job.acoustics = {call.reals(scores, "scores", 3, "[B, T, V]"), call.reals(log_prior, "log_prior", 1, "[V]")};
+    job.acoustics = {call.reals(scores, "scores", 3, "[B, T, V]"),
+                     call.reals(log_prior, "log_prior", 1, "[V]")};
     const auto& sizes = job.acoustics.scores.sizes;
-    require(sizes[0] <= kMostRows / (smaller(sizes[1], kMostRows) + 1) && sizes[1] < kMostRows && sizes[2] <= kMostStates,
-            "scores: expected fewer than 2^31 frames in a batch and at most 2^29 pdfs, got shape ", shape_text(scores));
+    require(sizes[0] <= kMostRows / (smaller(sizes[1], kMostRows) + 1) && sizes[1] < kMostRows &&
+                sizes[2] <= kMostStates,
+            "scores: expected fewer than 2^31 frames in a batch and at most 2^29 pdfs, got shape ",
+            shape_text(scores));
     if (log_prior) Call::require_shape(*log_prior, "log_prior", {sizes[2]});
     job.graph = view_graph(call, graph, sizes[2]);
     const Indices given = call.indices(lengths, "lengths", 1, "[B]");
@@ -63,7 +69,8 @@ class Decoding {
   void run(Options options, std::optional<int64_t> max_active, int64_t min_active, int64_t memory) {
     require_width(options.beam, "beam");
     require_width(options.lattice_beam, "lattice_beam");
-    require(max_active.value_or(1) >= 1, "max_active: expected 1 or more, or None, got ", max_active.value_or(1));
+    require(max_active.value_or(1) >= 1, "max_active: expected 1 or more, or None, got ",
+            max_active.value_or(1));
     require(min_active >= 0, "min_active: expected 0 or more, got ", min_active);
     require_finite(options.acoustic_scale, "acoustic_scale");
     require_finite(options.graph_scale, "graph_scale");
@@ -77,8 +84,8 @@ class Decoding {
     const bool raises = options.lattices || call.fault_log().first != nullptr;
     const int64_t most = job.acoustics.scores.sizes[1];
     for (int64_t item = 0; item < std::ssize(frames) && raises; ++item) {
-      require(in_range(frames[item], most + 1), "lengths: expected 0 to ", most, " frames, got ", frames[item], " for ",
-              Item{item});
+      require(in_range(frames[item], most + 1), "lengths: expected 0 to ", most, " frames, got ",
+              frames[item], " for ", Item{item});
     }
     outcomes = search(call, job, frames, memory);
     for (Outcome& outcome : outcomes) {
@@ -115,20 +122,24 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> best_path(
   const Tensor word_lengths = call.empty({items}, DType::kInt64);
   const Tensor reached_final = call.empty({items}, DType::kBool);
   write_paths(arcs, call.upload<Outcome>(decoding.outcomes),
-              {{strided(score)}, data_of<bool>(reached_final), data_of<int64_t>(word_lengths), data_of<int64_t>(words),
-               data_of<int64_t>(word_frames), most_words},
+              {{strided(score)},
+               data_of<bool>(reached_final),
+               data_of<int64_t>(word_lengths),
+               data_of<int64_t>(words),
+               data_of<int64_t>(word_frames),
+               most_words},
               call.queue());
   return {score, pdfs, words, word_frames, word_lengths, reached_final};
 }
 
 // Returns the fields of Lattices, in order.
-TensorList lattice_edges(const Tensor& scores, const TensorList& graph, const Tensor& lengths, double lattice_beam,
-                         double beam, std::optional<int64_t> max_active, int64_t min_active, bool allow_partial,
-                         double acoustic_scale, double graph_scale, double word_penalty,
-                         const OptionalTensor& log_prior, int64_t memory) {
+TensorList lattice_edges(const Tensor& scores, const TensorList& graph, const Tensor& lengths,
+                         double lattice_beam, double beam, std::optional<int64_t> max_active,
+                         int64_t min_active, bool allow_partial, double acoustic_scale, double graph_scale,
+                         double word_penalty, const OptionalTensor& log_prior, int64_t memory) {
   Decoding decoding(scores, graph, lengths, log_prior);
-  decoding.run({beam, 0, 0, allow_partial, acoustic_scale, graph_scale, word_penalty, true, lattice_beam}, max_active,
-               min_active, memory);
+  decoding.run({beam, 0, 0, allow_partial, acoustic_scale, graph_scale, word_penalty, true, lattice_beam},
+               max_active, min_active, memory);
   Call& call = decoding.call;
   const Job& job = decoding.job;
 
@@ -137,8 +148,8 @@ TensorList lattice_edges(const Tensor& scores, const TensorList& graph, const Te
   int32_t edges = 0;
   int32_t rows = 0;
   for (int64_t item = 0; const Outcome& outcome : decoding.outcomes) {
-    require(outcome.status != Status::kNotANumber, "scores: expected finite scores or -inf, got NaN or +inf in ",
-            Item{item});
+    require(outcome.status != Status::kNotANumber,
+            "scores: expected finite scores or -inf, got NaN or +inf in ", Item{item});
     edge_ends.push_back(edges += outcome.count);
     row_ends.push_back(rows += static_cast<int32_t>(decoding.frames[item++]) + 1);
   }
@@ -169,8 +180,8 @@ TensorList lattice_edges(const Tensor& scores, const TensorList& graph, const Te
 }  // namespace
 }  // namespace torchext::decode
 
-#define SEARCH_ARGUMENTS                                                                           \
-  "float beam, int? max_active, int min_active, bool allow_partial, float acoustic_scale, "        \
+#define SEARCH_ARGUMENTS                                                                    \
+  "float beam, int? max_active, int min_active, bool allow_partial, float acoustic_scale, " \
   "float graph_scale, float word_penalty, Tensor? log_prior, int memory"
 
 TORCHEXT_OPERATORS({"_decode_best_path(Tensor scores, Tensor[] graph, Tensor lengths, " SEARCH_ARGUMENTS

@@ -38,11 +38,14 @@ class Threads {
   double largest(double value) { return std::ranges::max(gather(value)); }
   Scanned scan(int32_t count) {
     const auto all = gather(count);
-    return {std::accumulate(all.begin(), all.begin() + member_, 0), std::accumulate(all.begin(), all.end(), 0)};
+    return {std::accumulate(all.begin(), all.begin() + member_, 0),
+            std::accumulate(all.begin(), all.end(), 0)};
   }
 
   static int32_t add(int32_t* word, int32_t count) { return atomic_add(word, count); }
-  static int32_t swap_if(int32_t* word, int32_t expected, int32_t value) { return atomic_cas(word, expected, value); }
+  static int32_t swap_if(int32_t* word, int32_t expected, int32_t value) {
+    return atomic_cas(word, expected, value);
+  }
   static double lower(double* word, double value) { return atomic_min(word, value); }
   static double peek(double* word) { return atomic_min(word, kInfinity); }
 
@@ -69,7 +72,11 @@ struct Problem {
       for (const bool frameless : {false, true}) {
         offsets.push_back(static_cast<int32_t>(targets.size()));
         const int32_t later = states - state - 1;
-        for (int32_t left = frameless ? smaller(later, below(3)) : below(seed % 10 == 1 && state < 25 ? 1500 : state % 7 == 0 ? 30 : 5); left > 0; --left) {
+        for (int32_t left = frameless ? smaller(later, below(3))
+                                      : below(seed % 10 == 1 && state < 25 ? 1500
+                                              : state % 7 == 0             ? 30
+                                                                           : 5);
+             left > 0; --left) {
           targets.push_back(frameless ? state + 1 + below(later) : below(states));
           pdfs.push_back(frameless ? -1 : below(kPdfs));
           words.push_back(below(3));
@@ -80,11 +87,22 @@ struct Problem {
     }
     offsets.push_back(static_cast<int32_t>(targets.size()));
     for (float& value : scores) value = score(seed % 4 + 1);
-    job.graph = {states, offsets.back(), offsets.data(), targets.data(), pdfs.data(), words.data(),
-                 {weights.data()}, {finals.data()}, {}, {}, range.data()};
-    job.acoustics.scores = {{scores.data(), DType::kFloat32, true, {2, kFrames, kPdfs}, {int64_t{kFrames} * kPdfs, kPdfs, 1}}};
+    job.graph = {states,
+                 offsets.back(),
+                 offsets.data(),
+                 targets.data(),
+                 pdfs.data(),
+                 words.data(),
+                 {weights.data()},
+                 {finals.data()},
+                 {},
+                 {},
+                 range.data()};
+    job.acoustics.scores = {
+        {scores.data(), DType::kFloat32, true, {2, kFrames, kPdfs}, {int64_t{kFrames} * kPdfs, kPdfs, 1}}};
     const int32_t most = 1 + below(80);
-    job.options = {1.0 + below(6), most, below(most + 1), true, 1, 1, seed % 5 == 0 ? 1.0 : 0.0, seed % 2 == 0, 2};
+    job.options = {1.0 + below(6), most, below(most + 1), true, 1, 1, seed % 5 == 0 ? 1.0 : 0.0,
+                   seed % 2 == 0,  2};
     job.units = pdfs.data();
   }
 
@@ -102,8 +120,14 @@ using Results = std::vector<std::tuple<double, int64_t, int64_t, int64_t>>;
 
 struct Storage {
   Storage(int32_t room, int32_t tokens, int32_t pages) {
-    buffers = {make<Candidate>(room),           make<Group>(room),   make<Token>(tokens),  make<Token>(tokens),
-               make<int32_t>(table_slots(room)), make<double>(kPdfs), make<int32_t>(pages), {0, 1}};
+    buffers = {make<Candidate>(room),
+               make<Group>(room),
+               make<Token>(tokens),
+               make<Token>(tokens),
+               make<int32_t>(table_slots(room)),
+               make<double>(kPdfs),
+               make<int32_t>(pages),
+               {0, 1}};
   }
 
   template <class T>

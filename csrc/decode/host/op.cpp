@@ -36,8 +36,8 @@ int32_t find_cycle(const Graph& graph, const int32_t* order) {
 }
 
 // Returns the graph's offsets, the old position of each sorted arc, and a state on a cycle or -1.
-std::tuple<Tensor, Tensor, int64_t> sort_arcs(const Tensor& sources, const Tensor& targets, const Tensor& pdfs,
-                                              int64_t states) {
+std::tuple<Tensor, Tensor, int64_t> sort_arcs(const Tensor& sources, const Tensor& targets,
+                                              const Tensor& pdfs, int64_t states) {
   const Call call(sources, "sources");
   const auto from = call.array<const int32_t>(sources, "sources");
   const auto to = call.array<const int32_t>(targets, "targets");
@@ -72,5 +72,6 @@ std::tuple<Tensor, Tensor, int64_t> sort_arcs(const Tensor& sources, const Tenso
 }  // namespace
 }  // namespace torchext::decode
 
-TORCHEXT_OPERATORS({"_decode_sort_arcs(Tensor sources, Tensor targets, Tensor pdfs, int states) -> (Tensor, Tensor, int)",
-                    TORCH_BOX(torchext::decode::sort_arcs)})
+TORCHEXT_OPERATORS(
+    {"_decode_sort_arcs(Tensor sources, Tensor targets, Tensor pdfs, int states) -> (Tensor, Tensor, int)",
+     TORCH_BOX(torchext::decode::sort_arcs)})

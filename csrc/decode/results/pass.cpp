@@ -107,7 +107,8 @@ void write_lattices(const Graph& graph, const Acoustics& acoustics, Array<const 
         const Range frameless = graph.leaving(state, true);
         const bool ends = arc == frameless.end || !in_range(arc, graph.arcs);
         const bool takes_frame = !ends && arc < frameless.begin && frame < acoustics.scores.sizes[1];
-        const int32_t pdf = takes_frame ? clamped<int64_t>(graph.pdfs[arc], 0, acoustics.scores.sizes[2] - 1) : -1;
+        const int32_t pdf =
+            takes_frame ? clamped<int64_t>(graph.pdfs[arc], 0, acoustics.scores.sizes[2] - 1) : -1;
 
         int32_t target = edges.states_so_far[own.end - 1] + 1;
         if (!ends) {

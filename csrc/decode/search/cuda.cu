@@ -74,7 +74,8 @@ class Block {
 #if __CUDA_ARCH__ >= 800
     const auto own = static_cast<uint32_t>(value >> 32U);
     const uint32_t high = __reduce_max_sync(kAllLanes, own);
-    return (uint64_t{high} << 32U) | __reduce_max_sync(kAllLanes, own == high ? static_cast<uint32_t>(value) : 0);
+    return (uint64_t{high} << 32U) |
+           __reduce_max_sync(kAllLanes, own == high ? static_cast<uint32_t>(value) : 0);
 #else
     return across_lanes(value, [](uint64_t a, uint64_t b) { return larger(a, b); });
 #endif
@@ -112,12 +113,14 @@ __global__ void __launch_bounds__(kThreads, 1) search_items(const __grid_constan
   take(near.later, sizeof(Near::later));
   take(near.slots, sizeof(Near::slots));
   take(near.row, sizeof(Near::row));
-  Search<Block<kThreads>>(Block<kThreads>(storage), common.get(), job).work(static_cast<int32_t>(blockIdx.x), near);
+  Search<Block<kThreads>>(Block<kThreads>(storage), common.get(), job)
+      .work(static_cast<int32_t>(blockIdx.x), near);
 }
 
 template <int kThreads>
 void run_with(const Job& job, Queue queue) {
-  const int32_t copies = clamped<int32_t>(limits_of(search_items<kThreads>).shared_bytes / sizeof(Near), 1, tuned("DECODE_COPIES", 2));
+  const int32_t copies = clamped<int32_t>(limits_of(search_items<kThreads>).shared_bytes / sizeof(Near), 1,
+                                          tuned("DECODE_COPIES", 2));
   launch(search_items<kThreads>, {job.workers.size, kThreads, copies * sizeof(Near)}, queue, job, copies);
 }
 

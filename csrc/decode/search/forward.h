@@ -3,15 +3,16 @@
 // Few of a frame's arcs lead to a state that is kept. So a first walk only finds the best score and a
 // histogram, which suggests a threshold. A second lists the arcs that reach it as candidates, and the table
 // finds each state's best. If those states are too few to settle the cutoff, the threshold is lowered. It so
-// decides the work, and never the result.
+// decides the work, and never the result. A single thread merges while it lists, and often needs no first
+// walk.
 #pragma once
 
 #include "decode/search/worker.h"
 
 namespace torchext::decode {
 
-// Candidates' keys from `low` to `high`, in bins from the highest. Keys are ordered like scores. Once the range
-// has shrunk to one score, `tied`, they are ordered like the states that have it, the lower first.
+// Candidates' keys from `low` to `high`, in bins from the highest. Keys are ordered like scores. Once the
+// range has shrunk to one score, `tied`, they are ordered like the states that have it, the lower first.
 struct KeyRange {
   uint64_t low;
   uint64_t high;
@@ -23,6 +24,9 @@ struct KeyRange {
     return own > tied ? UINT64_MAX : own < tied ? 0 : (int64_t{1} << 32) - state;
   }
   TORCHEXT_DEVICE int32_t shift() const { return larger(bits_for_range() - kBinBits, 0); }
+  TORCHEXT_DEVICE int32_t bin(double score, int32_t shift) const {
+    return static_cast<int32_t>(((high - sort_key(score)) >> shift) % kBins);
+  }
 
   TORCHEXT_DEVICE void narrow(int32_t bin) {
     const int32_t bits = shift();
@@ -58,9 +62,11 @@ class Forward : public Worker<Crew> {
 
   int32_t listed_ = 0;
   int32_t alive_ = 0;
-  // These two only guide the threshold.
+  // These only guide the threshold. A negative width is no guess.
   double recent_best_ = 0;
   float arcs_per_state_ = 1;
+  double width_ = -1;
+  int32_t merged_ = 0;
 
  private:
   // The histogram's bins are the leading bits of 1 + the distance from a reference: 32 bins an octave.
@@ -68,6 +74,7 @@ class Forward : public Worker<Crew> {
   static constexpr int32_t kBitsOfOne = 127 << (23 - kBinShift);
   // How many more arcs to take than the last frame suggests. Taking too few costs two more walks.
   static constexpr float kMargin = 1.25F;
+  static constexpr double kWider = 1.15;
 
   TORCHEXT_DEVICE void zero_counts() {
     if (!leads()) return;
@@ -78,6 +85,7 @@ class Forward : public Worker<Crew> {
   TORCHEXT_DEVICE bool start() {
     if (job_.graph.states == 0) return stop(Status::kNoPath);
     listed_ = alive_ = 1;
+    width_ = -1;
     zero_counts();
     this->clear_table(1);
     if (leads()) {
@@ -96,26 +104,32 @@ class Forward : public Worker<Crew> {
     if (common_.far.row.size == 0) return stop(Status::kNoPath);
     const double reference = recent_best_ + top;
     for (float margin = kMargin;; margin *= margin) {
-      const double best = recent_best_ = survey(reference);
+      // A single thread needs no survey if it can guess how far below the best score the cutoff lies.
+      const bool guesses = Base::kAlone && width_ >= 0 && margin == kMargin;
+      const double best = guesses ? list_merged(kLowest, width_) : survey(reference);
       if (!(fabs(best) < kInfinity)) return stop(best < 0 ? Status::kNoPath : Status::kNotANumber);
-      zero_counts();
-      const auto arcs_for = [&](int32_t states) {
-        return static_cast<int32_t>(smaller(margin * arcs_per_state_ * states, 2e9F)) + 1;
-      };
-      find_bins(arcs_for(options.min_active), arcs_for(options.max_active));
+      recent_best_ = best;
       cutoff = larger(best - options.beam, kLowest);
-      double threshold = options.min_active == 0 ? cutoff : smaller(cutoff, floor_of(0, reference));
-      threshold = smaller(best, larger(threshold, floor_of(1, reference)));
-      if (!list_candidates(threshold)) return false;
-
+      zero_counts();
+      const double threshold =
+          guesses ? larger(best - width_, kLowest) : suggested_threshold(margin, reference, best, cutoff);
       const KeyRange keys{sort_key(threshold), sort_key(best)};
-      merge_and_count(keys, cutoff);
+      if constexpr (Base::kAlone) {
+        if (!guesses) list_merged(threshold, kInfinity);
+        if (!this->fits(listed_)) return false;
+        count_merged(keys, threshold, cutoff);
+      } else {
+        if (!list_candidates(threshold)) return false;
+        merge_and_count(keys, cutoff);
+      }
+
       const int32_t states = listed_ - common_.lost;
       // Where the threshold lies above the cutoff this is too few, but still more than max_active.
       const int32_t within = common_.within - common_.lost_within;
       alive_ = smaller(clamped(within, options.min_active, options.max_active), states);
       find_bins(alive_, alive_);
-      arcs_per_state_ = static_cast<float>(larger(listed_, 1)) / static_cast<float>(larger(states, 1));
+      const int32_t arcs = listed_ + (Base::kAlone ? merged_ : 0);
+      arcs_per_state_ = static_cast<float>(larger(arcs, 1)) / static_cast<float>(larger(states, 1));
       const bool has_beam = threshold <= cutoff && states >= options.min_active;
       if (!has_beam && states <= options.max_active && threshold != kLowest) continue;
 
@@ -125,8 +139,23 @@ class Forward : public Worker<Crew> {
         select(keys);
         if (alive_ != within) cutoff = common_.cutoff;
       }
+      const bool steady = within >= 2 * int64_t{options.min_active} || alive_ == options.max_active;
+      width_ = !steady            ? -1
+               : alive_ == within ? options.beam
+                                  : smaller(kWider * (best - cutoff), options.beam);
       return true;
     }
+  }
+
+  // One that somewhat more arcs reach than states are wanted, by the bins of `survey`.
+  TORCHEXT_DEVICE double suggested_threshold(float margin, double reference, double best, double cutoff) {
+    const Options& options = job_.options;
+    const auto arcs_for = [&](int32_t states) {
+      return static_cast<int32_t>(smaller(margin * arcs_per_state_ * states, 2e9F)) + 1;
+    };
+    find_bins(arcs_for(options.min_active), arcs_for(options.max_active));
+    const double threshold = options.min_active == 0 ? cutoff : smaller(cutoff, floor_of(0, reference));
+    return smaller(best, larger(threshold, floor_of(1, reference)));
   }
 
   // The best score of an arc, or +inf if one is NaN. It fills the bins.
@@ -175,14 +204,16 @@ class Forward : public Worker<Crew> {
   TORCHEXT_DEVICE bool append_reaching(const List& sources, double threshold) {
     const auto list = candidates();
     const auto room = static_cast<uint32_t>(common_.far.candidates.size);
-    this->template walk<kFrameless>(sources, [&](const Group& group, int32_t arc, const int32_t& target, double score) {
-      if (!(score >= threshold)) return;
-      if constexpr (kFrameless) {
-        if (sources[group.entry].alive == 0) return;
-      }
-      const int32_t entry = crew_.add(&common_.listed, 1);
-      if (static_cast<uint32_t>(entry) < room) list[entry] = {score, target, 1, arc, kFrameless ? ~group.state : group.state};
-    });
+    this->template walk<kFrameless>(
+        sources, [&](const Group& group, int32_t arc, const int32_t& target, double score) {
+          if (!(score >= threshold)) return;
+          if constexpr (kFrameless) {
+            if (sources[group.entry].alive == 0) return;
+          }
+          const int32_t entry = crew_.add(&common_.listed, 1);
+          if (static_cast<uint32_t>(entry) < room)
+            list[entry] = {score, target, 1, arc, kFrameless ? ~group.state : group.state};
+        });
     crew_.sync();
     listed_ = common_.listed;
     return this->fits(listed_);
@@ -199,8 +230,11 @@ class Forward : public Worker<Crew> {
     return true;
   }
 
-  // Enters a candidate, and gives the one that so loses its state, or -1. The higher score wins, and then the
-  // lower arc.
+  TORCHEXT_DEVICE static bool beats(double score, const int32_t& arc, const Candidate& other) {
+    return score > other.score || (score == other.score && arc < other.arc);
+  }
+
+  // Enters a candidate, and gives the one that so loses its state, or -1.
   template <class List>
   TORCHEXT_DEVICE int32_t merge(const List& list, int32_t entry, double score, int32_t state) {
     int32_t slot = table_.first(state);
@@ -210,7 +244,7 @@ class Forward : public Worker<Crew> {
       const Candidate& other = list[holder];
       if (other.state != state) {
         slot = table_.next(slot);
-      } else if (score > other.score || (score == other.score && list[entry].arc < other.arc)) {
+      } else if (beats(score, list[entry].arc, other)) {
         expected = holder;
       } else {
         return entry;
@@ -224,7 +258,7 @@ class Forward : public Worker<Crew> {
     const int32_t shift = keys.shift();
     const auto count = [&](double score, int32_t change, int32_t* within) {
       if (score >= cutoff) crew_.add(within, 1);
-      crew_.add(&common_.bins[((keys.high - sort_key(score)) >> shift) % kBins], change);
+      crew_.add(&common_.bins[keys.bin(score, shift)], change);
     };
     share(0, listed_, [&](int32_t entry) {
       const double score = list[entry].score;
@@ -240,6 +274,75 @@ class Forward : public Worker<Crew> {
     crew_.sync();
   }
 
+  // For a single thread, which can replace a loser in place. Lists the best arc into each state, of those
+  // that reach the threshold and are within `width` of the best so far. Gives the best score, as `survey`
+  // does.
+  [[gnu::flatten]] TORCHEXT_DEVICE double list_merged(double threshold, double width) {
+    const Array<Candidate> list = common_.far.candidates;
+    this->clear_table(2 * listed_);
+    Table table = table_;
+    int32_t listed = 0;
+    int32_t arcs = 0;
+    double best = -kInfinity;
+    this->template walk<false>(
+        active(), [&](const Group& group, int32_t arc, const int32_t& target, double score) {
+          if (score < threshold) return;
+          if (!(score <= best)) [[unlikely]] {
+            best = score < kInfinity ? score : kInfinity;
+            threshold = larger(threshold, best - width);
+          }
+          ++arcs;
+          if (!list.has(listed)) [[unlikely]] {
+            ++listed;
+            return;
+          }
+          // Whether the state is new, and whether the arc wins, cannot be predicted. So neither is a branch:
+          // an empty slot stands for the list's next entry, and a loser goes there too.
+          const auto next = static_cast<uint32_t>(listed);
+          list.data[next].score = -kInfinity;
+          list.data[next].state = target;
+          int32_t slot = table.first(target);
+          const auto entry_of = [&] { return smaller<uint32_t>(table.slots[slot], next); };
+          while (list.data[entry_of()].state != target) slot = table.next(slot);
+          const uint32_t entry = table.slots[slot] = entry_of();
+          const Candidate& other = list.data[entry];
+          const uint32_t loses = score == other.score ? arc > other.arc : score < other.score;
+          list.data[larger(entry, next & -loses)] = {score, target, 1, arc, group.state};
+          listed += entry == next ? 1 : 0;
+          if (listed <= table.size / 2) return;
+          this->clear_table(2 * listed);
+          this->fill_table(list.data, listed);
+          table = table_;
+        });
+    listed_ = listed;
+    merged_ = arcs - listed;
+    return best;
+  }
+
+  // What `merge_and_count` leaves. Candidates that were listed before the best was known may fall short.
+  TORCHEXT_DEVICE void count_merged(const KeyRange& keys, double threshold, double cutoff) {
+    const int32_t shift = keys.shift();
+    int32_t within = 0;
+    for (Candidate& own : std::span(common_.far.candidates.data, listed_)) {
+      if (own.score >= threshold) {
+        job_.graph.expect_state(own.state);
+        within += own.score >= cutoff ? 1 : 0;
+        ++common_.bins[keys.bin(own.score, shift)];
+      } else {
+        drop(own);
+        ++common_.lost;
+      }
+    }
+    common_.listed = listed_;
+    common_.within = within;
+  }
+
+  // It stays in the table, where whatever a frameless arc brings beats it.
+  TORCHEXT_DEVICE static void drop(Candidate& candidate) {
+    candidate.score = -kInfinity;
+    candidate.alive = 0;
+  }
+
   // Keeps the best `alive_` candidates, and sets the cutoff to the worst of those. `reached` has its bin.
   TORCHEXT_DEVICE void select(KeyRange keys) {
     int32_t wanted = alive_;
@@ -253,7 +356,8 @@ class Forward : public Worker<Crew> {
       share(0, listed_, [&](int32_t entry) {
         const Candidate& own = list[entry];
         const uint64_t key = keys.key(own.score, own.state);
-        if (own.alive != 0 && key >= keys.low && key <= keys.high) crew_.add(&common_.bins[(keys.high - key) >> shift], 1);
+        if (own.alive != 0 && key >= keys.low && key <= keys.high)
+          crew_.add(&common_.bins[(keys.high - key) >> shift], 1);
       });
       crew_.sync();
       find_bins(wanted, wanted);
@@ -264,14 +368,12 @@ class Forward : public Worker<Crew> {
   // Keeps the candidates above a range that holds few, and the best `wanted` of those.
   TORCHEXT_DEVICE void split(const KeyRange& keys, int32_t wanted) {
     const auto list = candidates();
-    // What is dropped stays in the table, where whatever a frameless arc brings beats it.
     const auto settle = [&](int32_t entry, int32_t state, bool keeps) {
       if (keeps) {
         this->template plan<true>(entry, state);
         job_.graph.expect_arcs(state);
       } else {
-        list[entry].score = -kInfinity;
-        list[entry].alive = 0;
+        drop(list[entry]);
       }
     };
     share(0, listed_, [&](int32_t entry) {

@@ -149,8 +149,8 @@ struct Job {
 int64_t most_workers();
 void run(const Job& job, Queue queue);
 
-// Searches every item, with larger buffers where needed. `job` gives the graph, the scores, the options, `pdfs`
-// and `units`. The outputs belong to `work`. A length that does not fit the scores gives kBadLength.
+// Searches every item, with larger buffers where needed. `job` gives the graph, the scores, the options,
+// `pdfs` and `units`. The outputs belong to `work`. A length that does not fit the scores gives kBadLength.
 // The buffers take `memory` bytes, or more if one item needs that.
 std::vector<Outcome> search(Workspace& work, Job job, const std::vector<int64_t>& lengths, int64_t memory);
 

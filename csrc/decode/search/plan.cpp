@@ -39,7 +39,8 @@ Sizes first_sizes(const Job& job, int64_t memory) {
   constexpr int64_t kUsualTokens = 512;
   const int64_t affordable = 1 + (memory / 1024);
   const int64_t active = smaller<int64_t>(job.options.max_active, kLargestGuess);
-  const int64_t tokens = std::min({active + (active / 4) + kSpare, int64_t{job.graph.states} + 1, affordable});
+  const int64_t tokens =
+      std::min({active + (active / 4) + kSpare, int64_t{job.graph.states} + 1, affordable});
   return {tokens, smaller((2 * tokens) + kSpare, affordable), smaller(tokens, kUsualTokens)};
 }
 
@@ -64,7 +65,8 @@ bool grow(Sizes& sizes, const Sizes& tried, const Outcome& outcome, int64_t item
 }
 
 // Starts as many workers as the memory allows. What is left becomes the pool.
-void make_workers(Workspace& work, Job& job, const std::vector<Task>& tasks, const Sizes& sizes, int64_t memory) {
+void make_workers(Workspace& work, Job& job, const std::vector<Task>& tasks, const Sizes& sizes,
+                  int64_t memory) {
   const int64_t pdfs = job.acoustics.scores.sizes[2];
   const int32_t page_bits = smaller(bits_for(sizes.tokens), kLargestPageBits);
   const int64_t page = int64_t{1} << page_bits;
@@ -75,7 +77,8 @@ void make_workers(Workspace& work, Job& job, const std::vector<Task>& tasks, con
     const int64_t pages = divide_up(sizes.least_history(task.length), page);
     const int64_t bytes = sizes.bytes(pdfs) + (pages * page * sizeof(Stored));
     if (std::ssize(workers) == most_workers() || (!workers.empty() && bytes > memory)) break;
-    workers.emplace_back().reserved = {static_cast<int32_t>(reserved), static_cast<int32_t>(reserved + pages)};
+    workers.emplace_back().reserved = {static_cast<int32_t>(reserved),
+                                       static_cast<int32_t>(reserved + pages)};
     memory -= bytes;
     reserved += pages;
     wanted += divide_up(sizes.most_history(task.length), page) - pages;
@@ -83,7 +86,9 @@ void make_workers(Workspace& work, Job& job, const std::vector<Task>& tasks, con
   const int64_t count = std::ssize(workers);
   const int64_t page_bytes = (page * sizeof(Stored)) + (count * sizeof(int32_t));
   const int32_t pages = Workspace::array_size(reserved + clamped<int64_t>(memory / page_bytes, 0, wanted));
-  job.pool = {work.allocate<Stored>(pages * page), page_bits, {static_cast<int32_t>(reserved), pages},
+  job.pool = {work.allocate<Stored>(pages * page),
+              page_bits,
+              {static_cast<int32_t>(reserved), pages},
               work.filled<int32_t>(1, 0).data};
 
   const auto give = [&]<class T>(int64_t size, Array<T> Buffers::* buffer) {
@@ -167,10 +172,12 @@ std::vector<Outcome> search(Workspace& work, Job job, const std::vector<int64_t>
     sizes.tokens = smaller(sizes.tokens, larger(int64_t{job.graph.states} + 1, tried.tokens * 2));
     int64_t outputs = 0;
     for (const Outcome& outcome : outcomes) {
-      outputs += outcome.status == Status::kDone || outcome.status == Status::kOutputsFull ? outcome.count : 0;
+      outputs +=
+          outcome.status == Status::kDone || outcome.status == Status::kOutputsFull ? outcome.count : 0;
     }
-    require(outputs <= kMostBatchOutputs, "lattice_beam: expected one that keeps at most 2^30 edges of a batch, ",
-            "got one that keeps ", outputs);
+    require(outputs <= kMostBatchOutputs,
+            "lattice_beam: expected one that keeps at most 2^30 edges of a batch, ", "got one that keeps ",
+            outputs);
     tasks = std::move(again);
   }
   return outcomes;

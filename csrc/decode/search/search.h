@@ -1,7 +1,8 @@
 // Takes items forwards through their frames, then backwards to a best path or a lattice.
 //
-// The history holds the tokens of the latest frames. When it is full and the pool is empty, one frame is kept as
-// a checkpoint and the rest is forgotten. The backward pass computes it again, which gives the same tokens.
+// The history holds the tokens of the latest frames. When it is full and the pool is empty, one frame is kept
+// as a checkpoint and the rest is forgotten. The backward pass computes it again, which gives the same
+// tokens.
 //
 //   [checkpoint, its header] [checkpoint, its header] [frame] [frame] ...
 //                                                     ^ floor
@@ -73,7 +74,8 @@ class Search : Forward<Crew> {
 
   TORCHEXT_DEVICE Stored& history(int32_t index) const {
     const int32_t bits = job_.pool.page_bits;
-    return job_.pool.entries[(int64_t{common_.far.pages.data[index >> bits]} << bits) + (index & ((1 << bits) - 1))];
+    return job_.pool
+        .entries[(int64_t{common_.far.pages.data[index >> bits]} << bits) + (index & ((1 << bits) - 1))];
   }
 
   // Whether the history has this size, once it has taken what pages it can.
@@ -158,8 +160,8 @@ class Search : Forward<Crew> {
       Token& token = tokens[place];
       token.score = own.score;
       token.state = own.state;
-      history(top + place) =
-          job_.options.lattices ? Stored::scored(own.state, own.score) : Stored{own.state, own.arc, own.source};
+      history(top + place) = job_.options.lattices ? Stored::scored(own.state, own.score)
+                                                   : Stored{own.state, own.arc, own.source};
     });
   }
 
@@ -181,7 +183,8 @@ class Search : Forward<Crew> {
   // The best score, and the lowest state that ends with it.
   TORCHEXT_DEVICE bool find_end() {
     bool reached = false;
-    share(0, active_, [&](int32_t entry) { reached |= job_.graph.final_score(active()[entry].state) > -kInfinity; });
+    share(0, active_,
+          [&](int32_t entry) { reached |= job_.graph.final_score(active()[entry].state) > -kInfinity; });
     reached = crew_.any(reached);
     double best = -kInfinity;
     share(0, active_, [&](int32_t entry) { best = larger(best, ending(active()[entry], reached)); });
@@ -264,7 +267,8 @@ class Search : Forward<Crew> {
       crew_.sync();
       share(0, active_, [&](int32_t entry) {
         const int32_t state = tokens[entry].state;
-        keep(entry, state, job_.graph.leaving(state, true).end, common_.outcome.score - ending(tokens[entry], common_.outcome.reached_final));
+        keep(entry, state, job_.graph.leaving(state, true).end,
+             common_.outcome.score - ending(tokens[entry], common_.outcome.reached_final));
       });
     } else {
       const int32_t targets = common_.later;
@@ -280,10 +284,12 @@ class Search : Forward<Crew> {
       });
       crew_.sync();
       if (!this->end_plan()) return false;
-      this->template walk<false>(tokens, [&](const Group& group, int32_t arc, const int32_t& target, double score) {
-        const int32_t found = score >= needed ? table_.find(later, target) : -1;
-        if (found >= 0) keep(group.entry, group.state, arc, (later[found].score - score) + later[found].slack);
-      });
+      this->template walk<false>(
+          tokens, [&](const Group& group, int32_t arc, const int32_t& target, double score) {
+            const int32_t found = score >= needed ? table_.find(later, target) : -1;
+            if (found >= 0)
+              keep(group.entry, group.state, arc, (later[found].score - score) + later[found].slack);
+          });
     }
     crew_.sync();
     if (leads()) common_.later = 0;

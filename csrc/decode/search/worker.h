@@ -127,7 +127,8 @@ class Worker {
  protected:
   static constexpr bool kAlone = Crew::kSize == 1;
 
-  TORCHEXT_DEVICE Worker(Crew crew, Common& common, const Job& job) : crew_(crew), common_(common), job_(job) {}
+  TORCHEXT_DEVICE Worker(Crew crew, Common& common, const Job& job)
+      : crew_(crew), common_(common), job_(job) {}
 
   template <class Body>
   TORCHEXT_DEVICE void share(int32_t begin, int32_t end, const Body& body) const {
@@ -183,7 +184,8 @@ class Worker {
   }
 
   // A walk along arcs of one kind takes three steps: `plan` for each entry of a list that is to be left, a
-  // barrier and `end_plan`, and `walk` any number of times. Groups share the work evenly, whatever the degrees.
+  // barrier and `end_plan`, and `walk` any number of times. Groups share the work evenly, whatever the
+  // degrees.
   template <bool kFrameless>
   TORCHEXT_DEVICE void plan(int32_t entry, int32_t state) {
     constexpr int32_t kEach = kGroupArcs<kFrameless>;
@@ -224,8 +226,8 @@ class Worker {
            stop(Status::kCandidatesFull, count);
   }
 
-  // Calls body(group, arc, target, score), where the score is (the entry's + the arc's) + the frame's. It does
-  // not end with a barrier.
+  // Calls body(group, arc, target, score), where the score is (the entry's + the arc's) + the frame's. It
+  // does not end with a barrier.
   template <bool kFrameless, class List, class Body>
   TORCHEXT_DEVICE void walk(const List& list, const Body& body) {
     constexpr int32_t kEach = kGroupArcs<kFrameless>;
@@ -242,7 +244,8 @@ class Worker {
         if constexpr (kAlone) {
           for (int32_t arc = group.begin; arc < group.end; ++arc) {
             const double score = from + arcs.weight(arc);
-            body(group, arc, arcs.graph.targets[arc], kFrameless ? score : score + arcs.frame_score(arcs.graph.pdfs[arc]));
+            body(group, arc, arcs.graph.targets[arc],
+                 kFrameless ? score : score + arcs.frame_score(arcs.graph.pdfs[arc]));
           }
         } else if constexpr (kFrameless) {
           const int32_t target = arcs.graph.targets[group.begin];
@@ -290,7 +293,9 @@ class Worker {
     }
 
     // The row is never empty, and only a damaged graph has a pdf beyond it.
-    TORCHEXT_DEVICE double frame_score(int32_t pdf) const { return row.data[smaller<uint32_t>(pdf, row.size - 1)]; }
+    TORCHEXT_DEVICE double frame_score(int32_t pdf) const {
+      return row.data[smaller<uint32_t>(pdf, row.size - 1)];
+    }
 
     template <class Body>
     TORCHEXT_DEVICE void follow_at_once(const Group& group, double from, const Body& body) const {
@@ -303,15 +308,20 @@ class Worker {
         TORCHEXT_UNROLL
         for (int32_t i = 0; i < kEach; ++i) step(i);
       };
-      const auto at = [&](const auto* values, int32_t i) { return i == 0 || i < count ? (values + group.begin)[i] : 0; };
+      const auto at = [&](const auto* values, int32_t i) {
+        return i == 0 || i < count ? (values + group.begin)[i] : 0;
+      };
       each([&](int32_t i) { pdfs[i] = at(graph.pdfs, i); });
       each([&](int32_t i) { targets[i] = at(graph.targets, i); });
       if (!graph.scores.wide && scale > 0) {
-        each([&](int32_t i) { scores[i] = product(at(static_cast<const float*>(graph.scores.data), i), scale); });
+        each([&](int32_t i) {
+          scores[i] = product(at(static_cast<const float*>(graph.scores.data), i), scale);
+        });
       } else {
         each([&](int32_t i) { scores[i] = times(graph.scores[group.begin + smaller(i, count - 1)], scale); });
       }
-      if (word_penalty != 0) each([&](int32_t i) { scores[i] += at(graph.words, i) != 0 ? word_penalty : 0; });
+      if (word_penalty != 0)
+        each([&](int32_t i) { scores[i] += at(graph.words, i) != 0 ? word_penalty : 0; });
       each([&](int32_t i) { scores[i] = (from + scores[i]) + frame_score(pdfs[i]); });
       each([&](int32_t i) {
         if (i == 0 || i < count) body(group, group.begin + i, targets[i], scores[i]);
