@@ -28,6 +28,8 @@ _ROWS = {
     "lattices, beam 25": (25.0, 4, 15),
     "lattices, beam 40": (40.0, 4, 15),
     "lattices, longest alone": (25.0, 0, 8),
+    "lattices and MBR, beam 25": (25.0, 4, 10),
+    "lattices and MBR, beam 40": (40.0, 4, 10),
 }
 # The beams and the lattices differ a little between the decoders, and so may a few sentences.
 _LEAST_AGREEMENT = 0.9
@@ -48,9 +50,26 @@ def searching(name: str, graph: decode.DecodingGraph, items: list[Tensor], beam:
     search: dict[str, Any] = {"beam": beam, "max_active": MAX_ACTIVE}
     if name.startswith("best path"):
         return functools.partial(decode.best_path, scores, graph, lengths, **search)
-    return functools.partial(
+    lattices = functools.partial(
         decode.make_lattices, scores, graph, lengths, lattice_beam=LATTICE_BEAM, **search
     )
+    return (lambda: lattice.mbr_decode(None, lattices())) if "MBR" in name else lattices
+
+
+def measure_words(bench: Bench, make_lattices: Callable[[], LatticeBatch]) -> None:
+    """From lattices that are ready. A list of the best should take no longer than making them."""
+    lattices = make_lattices()
+    best = lattice.best_path(None, lattices)
+    calls: dict[str, Callable[[], object]] = {
+        "16 best": lambda: lattice.n_best(None, lattices, 16),
+        "16 best, by summed paths": lambda: lattice.n_best(None, lattices, 16, sum_paths=True),
+        "MBR": lambda: lattice.mbr_decode(None, lattices),
+        "oracle errors": lambda: lattice.oracle_errors(lattices, best.words, best.word_lengths),
+    }
+    for what, call in calls.items():
+        if bench.wants(name := f"from the lattices of beam 25: {what}"):
+            target = {"target_us": bench.time(make_lattices)} if what == "16 best" else {}
+            bench.record(name, call, ours_us=bench.time(call), peak_mb=peak_bytes(call) / 1e6, **target)
 
 
 def measure_gpu(bench: Bench, data: Path, folder: Path, graph: decode.DecodingGraph) -> None:
@@ -64,6 +83,7 @@ def measure_gpu(bench: Bench, data: Path, folder: Path, graph: decode.DecodingGr
             same = check_words(name, call(), io.read_symbols(folder / "words.txt"), words)
             figures |= {"riva_us": riva_us, "target_us": riva_us / speedup, "same_sentences": same}
         bench.record(name, call, **figures)
+    measure_words(bench, searching("lattices", graph, utterances(data, 4), 25.0))
 
     hard = {"an hour": [torch.cat(utterances(data, 5))[:180_000]], "flat scores": [torch.zeros(500, 32)] * 64}
     for name, items in hard.items():
