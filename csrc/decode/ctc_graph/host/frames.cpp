@@ -74,7 +74,7 @@ class Framer {
     number({0, kResting, blank_});
     for (; source_ < places_.size(); ++source_) {
       const Place place = Place::from_key(places_.high(source_), places_.low(source_));
-      result_.finals.push_back(place.kind == kEnd ? 0 : kNever);
+      result_.finals.push_back(place.kind == kEnd ? best_final(place.state) : kNever);
       if (place.kind == kResting) build_resting(place);
       if (place.kind == kLeaving) build_leaving(place);
       if (place.kind == kInside) build_inside(place);
@@ -168,7 +168,8 @@ class Framer {
       if (arc.word == 0 && arc.bonus == 0) {
         result_.finals.back() = score;
       } else if (score > kNever) {
-        add({-1, number({0, kEnd, 0}), arc.word, score, arc.bonus});
+        // The beam prunes arcs and not final scores, so the arc must not carry one.
+        add({-1, number({arc.target, kEnd, 0}), arc.word, arc.score, arc.bonus});
       }
     }
   }
