@@ -2,6 +2,7 @@
 
 from torchext.io import _substitution_matrix  # noqa: F401
 from torchext.io._arpa import read_arpa
+from torchext.io._ctm import write_ctm
 from torchext.io._decoding_graph import read_decoding_graph
 from torchext.io._graphs import read_graph, read_graphs
 from torchext.io._hmms import read_cntk_hmms, read_hmms
@@ -34,6 +35,7 @@ __all__ = [
     "read_text",
     "read_transition_model",
     "write_alignments",
+    "write_ctm",
     "write_lattices",
     "write_matrices",
 ]
