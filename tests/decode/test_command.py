@@ -1,5 +1,6 @@
 """`torchext decode`."""
 
+import json
 import math
 import subprocess
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from tests.decode.samples import hybrid_scores
+from tests.lm.samples import LETTERS, TINY, saying
 from torchext import io
 from torchext.cli import main
 
@@ -117,3 +119,92 @@ def test_with_a_model_it_is_latgen_faster_mapped(run, data, peer, tmp_path):
         == (tmp_path / "best").read_bytes().split()
     )
     assert len({(tmp_path / name).read_bytes() for name in ("ali", "their-ali", "best-ali")}) == 1
+
+
+def test_n_best_mbr_and_ctm_from_scores_and_from_their_lattices(run, tmp_path):
+    # The best path says 1 1, with a posterior of 0.4. Each of the two that begin with 2 has 0.3.
+    arcs = [(0, 1, 1, 0.4), (1, 3, 1, 1), (0, 2, 2, 0.6), (2, 3, 1, 0.51), (2, 3, 2, 0.49)]
+    lines = (f"{source} {target} 1 {word} {-math.log(share)}\n" for source, target, word, share in arcs)
+    (tmp_path / "graph.txt").write_text("".join(lines) + "3\n")
+    scores = {"u": [[0.0], [0.0]], "none": [[0.0], [-math.inf]]}
+    assert run("--lattices=lat.ark", scores=scores)[0] == 0
+    for files, none in ((("graph.txt", "--beam=20", "scores.ark"), b"none"), (("lat.ark",), None)):
+        for options, printed, written in (
+            ([], b"u 1 1\n", b"u 1 0.00 0.01 1 0.4000\nu 1 0.01 0.01 1 0.7060\n"),
+            (
+                ["--n-best=5"],
+                b"u-1 1 1\nu-2 2 1\nu-3 2 2\n",
+                b"u 1 0.00 0.01 1 0.4000\nu 1 0.01 0.01 1 0.7060\n",
+            ),
+            (
+                ["--mbr", "--words=words.txt", "--seconds-per-frame=0.5"],
+                b"u <b> caf\xe9\n",
+                b"u 1 0.00 0.50 <b> 0.6000\nu 1 0.50 0.50 caf\xe9 0.7060\n",
+            ),
+        ):
+            status, out, _ = run(*options, "--ctm=out.ctm", scores=scores, files=files)
+            assert (status, out.split(none)[0] if none else out) == (0, printed)
+            assert (tmp_path / "out.ctm").read_bytes() == written
+    status, out, errors = run("--ctm=-", files=["lat.ark"])
+    assert out.startswith(b"u 1 0.00 0.01 1 ") and "u 1 1" in errors
+
+
+def test_kaldis_lattices_give_kaldis_words(run, data, tmp_path):
+    expected = json.loads((data / "decoding/expected.json").read_text())["lattices"]
+    entry = next(x for x in expected if x["key"] == "fjlp-an419")
+    model = data / "an4/final.mdl"
+    items = (
+        item for item in io.read_lattices(data / "decoding" / entry["file"], model) if item[0] == entry["key"]
+    )
+    io.write_lattices("lat.ark", [next(items)], model)
+    out = run("--model", model, "--n-best=3", files=["lat.ark"])[1]
+    assert [list(map(int, line.split()[1:])) for line in out.splitlines()] == [
+        x[1] for x in entry["n_best"][:3]
+    ]
+    assert run("--acoustic-scale=0.1", "--mbr", "--ctm=out.ctm", files=["lat.ark"])[0] == 0
+    rows = [line.split() for line in (tmp_path / "out.ctm").read_text().splitlines()]
+    assert [int(row[4]) for row in rows] == entry["mbr"]["words"]
+    assert [float(row[5]) for row in rows] == pytest.approx(entry["mbr"]["confidences"], abs=2e-3)
+    assert [100 * float(row[2]) for row in rows] == pytest.approx(entry["mbr"]["starts"], abs=1)
+
+
+@pytest.fixture
+def run_ctc(run, tmp_path):
+    (tmp_path / "lm.arpa").write_text(TINY)
+    (tmp_path / "tokens.txt").write_text("\n".join(LETTERS))
+    (tmp_path / "vocab.json").write_text(
+        json.dumps({token: LETTERS.index(token) for token in sorted(LETTERS)})
+    )
+    (tmp_path / "lexicon.txt").write_text("the T H E |\ncab C A T |\nsat S A D |\n")
+    heard = {"u": saying([*"THE|CA", ("B", "T"), *"|BEST"])[0], "empty": torch.zeros(0, 0)}
+    heard["u"][6, LETTERS.index("B")] += 0.5
+    given = "--lm=lm.arpa", "--tokens=tokens.txt"
+    return lambda *words, scores=heard: run(*given, *words, scores=scores, files=["scores.ark"])
+
+
+def test_a_ctc_models_scores(run_ctc, tmp_path):
+    for options in ([], ["--tokens=vocab.json"], ["--mbr"], ["--ctm=out.ctm", "--seconds-per-frame=0.02"]):
+        assert run_ctc(*options)[:2] == (0, b"u the cat best\nempty\n")
+    rows = [line.split()[:5] for line in (tmp_path / "out.ctm").read_text().splitlines()]
+    assert rows[1:] == [["u", "1", "0.08", "0.06", "cat"], ["u", "1", "0.16", "0.08", "best"]]
+    for options in ("--lm-scale=0.05", "--acoustic-scale=10"):
+        assert run_ctc(options)[1].startswith(b"u the cab best\n")
+    assert run_ctc("--n-best=2")[1] == b"u-1 the cat best\nu-2 the cab best\nempty-1\n"
+    assert run_ctc("--lexicon=lexicon.txt", scores={"u": saying("THE|CAT")[0]})[1] == b"u the cab\n"
+
+
+def test_options_that_do_not_go_together(run, run_ctc):
+    for (status, _, errors), message in (
+        (run_ctc("graph.txt"), "no GRAPH"),
+        (run_ctc("--ctm=out.ctm"), "needs --seconds-per-frame"),
+        (run_ctc("--lattices=lat.ark"), "--lattices does not go with --lm"),
+        (run_ctc("--blank=2"), "delimiter"),
+        (
+            run_ctc(scores={"u": torch.zeros(2, 11)}),
+            "'u': expected a column for each of the 10 tokens, got 11",
+        ),
+        (run_ctc(scores={"u": torch.full((2, 10), math.nan)}), "'u': expected log_probs without NaN"),
+        (run("--tokens=tokens.txt"), "--tokens needs --lm"),
+        (run("--alignments=ali", files=["scores.ark"]), "need GRAPH and SCORES"),
+    ):
+        assert status == 1 and message in errors

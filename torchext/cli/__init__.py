@@ -22,7 +22,7 @@ COMMANDS = {
     "inspect": ("torchext.cli.inspect", "tell what a file is, summarise it, and check it"),
     "draw": ("torchext.cli.draw", "draw a lattice or a graph with Graphviz"),
     "wer": ("torchext.cli.wer", "score transcripts, and print the word or character error rate"),
-    "decode": ("torchext.cli.decode", "decode an archive of scores with a graph, and print the transcripts"),
+    "decode": ("torchext.cli.decode", "decode an archive of scores or lattices, and print the transcripts"),
 }
 
 
