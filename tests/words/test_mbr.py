@@ -86,10 +86,10 @@ def long_sausage(count, seed):
     return sausage([{a: p, b: q, 0: r} for (a, b), (p, q, r) in zip(words, shares, strict=True)])
 
 
-@pytest.mark.parametrize("detour", [None, 0.3, 1e-4])
+@pytest.mark.parametrize("detour", [None, 0.3, 1e-9])
 def test_a_transcript_longer_than_a_row(detour, device):
     """A detour around 150 slots leaves any narrow window of columns."""
-    edges = long_sausage(400, 0)
+    edges = long_sausage(280, 0)
     if detour:
         edges.append(Edge(100, 250, [0] * 150, [1] * 150, math.log(detour), word=0))
     check_stored([edges, long_sausage(30, 1)], device)

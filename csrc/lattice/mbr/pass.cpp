@@ -8,6 +8,7 @@ namespace {
 // Rows are whole up to so many columns. Longer ones start as windows, which double until they do.
 constexpr int32_t kMostWholeColumns = 512;
 constexpr int32_t kFirstWindow = 128;
+constexpr int64_t kMostCells = int64_t{1} << 32;
 // Where Kaldi stops too.
 constexpr int32_t kMostRounds = 100;
 
@@ -49,6 +50,8 @@ bool plan_rows(Workspace& work, Round& round) {
       ends.size, work.queue());
   scan(work, ends);
   const int64_t cells = ends.size > 0 ? work.read(ends.data + ends.size - 1) : 0;
+  require(cells <= kMostCells, "lattices: expected at most 2^32 pairs of a word or merge and a slot, got ",
+          cells, ". Use fewer or smaller lattices");
   round.cell_ends = ends;
   round.cells = work.allocate<double>(cells);
   round.marks = work.allocate<uint8_t>(cells);

@@ -55,48 +55,34 @@ class Rows {
 
   // By a squad.
   TORCHEXT_DEVICE void fill_costs(int32_t index) const {
-    const Node node = round_->skeleton.nodes.data[index];
+    const Node& node = round_->skeleton.nodes.data[index];
+    const int32_t first_node = node.first.node;
+    const int32_t second_node = node.second.node;
+    const int32_t word = node.first.word;
     const double share = round_->shares[index];
-    const bool is_word = !node.is_start() && !node.is_merge();
-    const Costs first = costs(node.first.node);
-    const Costs second = costs(node.second.node);
-    const Window guide = round_->windows[node.is_merge() && share < 0.5 ? node.second.node : node.first.node];
-    Window window{clamped(guide.centre - (width / 2), 0, last_ + 1 - width), guide.centre};
-    double least = kInfinity;
-    double carried = kInfinity;
-    double lowest = kInfinity;
-    for (int32_t base = 0; base < width; base += kLanes) {
-      const int32_t i = smaller(base + own_lane(), width - 1);
-      const int32_t q = window.first + i;
-      double cost = 0;
-      uint8_t mark = 0;
-      if (is_word) {
-        const double filling = q == 0 ? kInfinity : first(q - 1) + filling_cost(q, node.first.word);
-        const double slotless = first(q) + kSlotlessCost;
-        cost = least_so_far(smaller(filling, slotless), least);
-        if (filling <= cost + kTie) {
-          mark = kFills;
-        } else if (slotless > cost + kTie) {
-          mark = kSkips;
-        }
-        // The distance's whole part orders these, and then the column.
-        if (width <= last_) lowest = smaller(lowest, (std::floor(cost + (q >> 1)) * width) + i);
-      } else if (node.is_merge()) {
-        const double other = second(q);
-        cost = other + (share * (first(q) - other));
-      }
-      if (value_before(cost, carried) <= cost + kTie) mark |= kLevel;
-      if (base + own_lane() >= width) continue;
+    const int32_t centre = window_of(second_node >= 0 && share < 0.5 ? second_node : first_node).centre;
+    Window window{clamped(centre - (width / 2), 0, last_ + 1 - width), centre};
+    const Costs first = costs(first_node);
+    double before = kInfinity;
+    const auto put = [&](int32_t i, double cost, bool own, uint8_t mark = 0) {
+      if (value_before(cost, before) <= cost + kTie) mark |= kLevel;
+      if (!own) return;
       round_->cells[cell(index, i)] = cost;
       round_->marks[cell(index, i)] = mark;
+    };
+    if (first_node < 0) {
+      walk_row({0, width}, [](int32_t) { return 0.0; }, put);
+    } else if (second_node >= 0) {
+      const Costs second = costs(second_node);
+      const auto mean = [&](int32_t i) {
+        const double other = second(window.first + i);
+        return other + (share * (first(window.first + i) - other));
+      };
+      walk_row({0, width}, mean, put);
+    } else {
+      window.centre = fill_word(first, word, window.first, put);
     }
-    if (is_word && width <= last_) {
-      double all = kInfinity;
-      least_so_far(lowest, all);
-      window.centre =
-          window.first + (all >= 0 && all < kInfinity ? static_cast<int32_t>(std::fmod(all, width)) : 0);
-    }
-    if (own_lane() == 0) round_->windows.set(index, window);
+    if (own_lane() == 0 && is_windowed()) round_->windows.set(index, window);
   }
 
   TORCHEXT_DEVICE double expected_errors() const {
@@ -109,7 +95,7 @@ class Rows {
     const double flow = round_->cells[cell(index, i)];
     if (flow == 0) return;
     const Node node = round_->skeleton.nodes.data[index];
-    const int32_t first = round_->windows[index].first;
+    const int32_t first = window_of(index).first;
     if (node.is_merge()) {
       const double part = std::rint(flow * round_->shares[index]);
       send(node.first, first + i, part);
@@ -127,7 +113,7 @@ class Rows {
       const double flow = round_->cells[cell(index, i)];
       if (flow == 0) continue;
       const int32_t at = after_skips(index, i);
-      if (has(index, at, kFills)) visit(round_->windows[index].first + at, flow);
+      if (has(index, at, kFills)) visit(window_of(index).first + at, flow);
     }
   }
 
@@ -143,6 +129,11 @@ class Rows {
   static constexpr double kNegligibleFlow = kWholeFlow * 0x1p-40;
   static constexpr int32_t kMargin = 16;
 
+  struct Choices {
+    double filling;
+    double slotless;
+  };
+
   struct Costs {
     const double* row;
     int32_t first;
@@ -153,12 +144,16 @@ class Rows {
     }
   };
 
+  TORCHEXT_HD bool is_windowed() const { return width <= last_; }
+  TORCHEXT_HD Window window_of(int32_t node) const {
+    return is_windowed() ? round_->windows[node] : Window{};
+  }
   TORCHEXT_HD int64_t cell(int32_t node, int32_t i) const { return origin_ + (int64_t{node} * width) + i; }
   TORCHEXT_HD bool has(int32_t node, int32_t i, Mark mark) const {
     return (round_->marks[cell(node, i)] & mark) != 0;
   }
   TORCHEXT_HD Costs costs(int32_t node) const {
-    return {node < 0 ? nullptr : round_->cells + cell(node, 0), round_->windows[node].first, width};
+    return {node < 0 ? nullptr : round_->cells + cell(node, 0), window_of(node).first, width};
   }
   TORCHEXT_HD double filling_cost(int32_t q, int32_t word) const {
     if (q % 2 == 1) return 1;
@@ -169,10 +164,33 @@ class Rows {
     return i;
   }
 
+  // put(i, cost, own, mark) for a word's row, which begins at column `begin`. Returns its window's centre.
+  template <class Put>
+  TORCHEXT_DEVICE int32_t fill_word(const Costs& from, int32_t word, int32_t begin, const Put& put) const {
+    const auto choices = [&](int32_t i) {
+      const int32_t q = begin + i;
+      return Choices{q == 0 ? kInfinity : from(q - 1) + filling_cost(q, word), from(q) + kSlotlessCost};
+    };
+    double least = kInfinity;
+    double lowest = kInfinity;
+    walk_row({0, width}, choices, [&](int32_t i, const Choices& ways, bool own) {
+      const double cost = least_so_far(smaller(ways.filling, ways.slotless), least);
+      const uint8_t otherwise = ways.slotless <= cost + kTie ? 0 : kSkips;
+      put(i, cost, own, ways.filling <= cost + kTie ? uint8_t{kFills} : otherwise);
+      // The distance's whole part orders these, and then the column.
+      if (is_windowed()) lowest = smaller(lowest, (std::floor(cost + ((begin + i) >> 1)) * width) + i);
+    });
+    if (!is_windowed()) return 0;
+    double all = kInfinity;
+    least_so_far(lowest, all);
+    return begin +
+           (all >= 0 && all < kInfinity ? static_cast<int32_t>(static_cast<int64_t>(all) % width) : 0);
+  }
+
   // Back along a link's wordless edges, from column q.
   TORCHEXT_DEVICE void send(const Link& link, int32_t q, double flow) const {
     if (flow == 0) return;
-    const int32_t first = round_->windows[link.node].first;
+    const int32_t first = window_of(link.node).first;
     int32_t i = q - first;
     const bool near_edge = (first > 0 && i < kMargin) || (first + width <= last_ && i >= width - kMargin);
     if (near_edge && flow > kNegligibleFlow) {
@@ -180,7 +198,7 @@ class Rows {
     }
     if (!in_range(i, width)) return;
     for (int32_t left = link.wordless_edges(); left > 0 && i > 0 && has(link.node, i, kLevel); --left) --i;
-    atomic_add(round_->cells + cell(link.node, i), flow);
+    crew_add(round_->cells + cell(link.node, i), flow);
   }
 
   const Round* round_;

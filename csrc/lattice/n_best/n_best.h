@@ -16,15 +16,8 @@ struct alignas(16) Candidate {
 struct Rankings {
   Skeleton skeleton;
   int32_t n = 0;
-  Array<int32_t> rooms;  // by item: the most that a list holds
-  Array<int64_t> item_ends;
   Array<Candidate> candidates;
-  Array<int32_t> sizes;  // by node
-
-  TORCHEXT_HD Candidate* list(int32_t item, int32_t node) const {
-    return candidates.data + item_ends[item - 1] +
-           (int64_t{node - skeleton.item_nodes[item].begin} * rooms[item]);
-  }
+  Array<Range> lists;  // by node
 };
 
 // It waits.

@@ -43,19 +43,23 @@ void find_oracle_errors(Workspace& work, const Batch& batch, const OracleParams&
           const int32_t* from = rows + (node.first.node * stride);
           if (node.is_merge()) {
             const int32_t* other = rows + (node.second.node * stride);
-            for (int32_t j = own_lane(), end = width; j < end; j += kLanes)
-              row[j] = smaller(from[j], other[j]);
-            return;
+            return walk_row(
+                {0, width}, [&](int32_t j) { return smaller(from[j], other[j]); },
+                [&](int32_t j, int32_t value, bool own) {
+                  if (own) row[j] = value;
+                });
           }
           int32_t least = done == 0 ? from[0] + 1 : row[stride - 1];
           sync_squad();
           if (own_lane() == 0) row[0] = least;
-          for (int32_t base = 1, end = width; base < end; base += kLanes) {
-            const int32_t j = smaller(base + own_lane(), end - 1);
+          const auto arriving = [&](int32_t j) {
             const int32_t matches = p.references(item, done + j - 1) == node.first.word ? 1 : 0;
-            const int32_t value = least_so_far(smaller(from[j - 1] - matches, from[j] + 1), least);
-            if (base + own_lane() < end) row[j] = value;
-          }
+            return smaller(from[j - 1] - matches, from[j] + 1);
+          };
+          walk_row({1, width}, arriving, [&](int32_t j, int32_t value, bool own) {
+            value = least_so_far(value, least);
+            if (own) row[j] = value;
+          });
         };
         do {
           width = static_cast<int32_t>(smaller(stride, length - done + 1));

@@ -214,7 +214,7 @@ void differentiate_sums(Workspace& work, const Skeleton& skeleton, const Sequenc
         }
         const auto send = [&](const Link& link, int32_t sequence, int32_t position, double flow) {
           const int32_t cell = pairs.cell(link.node, sequence, position);
-          if (flow != 0 && cell >= 0) atomic_add(flows.data + cell, flow);
+          if (flow != 0 && cell >= 0) crew_add(flows.data + cell, flow);
         };
         const auto cover = [&](const Link& link, double flow) {
           if (flow == 0) return;
@@ -237,10 +237,10 @@ void differentiate_sums(Workspace& work, const Skeleton& skeleton, const Sequenc
               first = std::rint(flow * first_share(pairs.sum_over(node.first, sequence, position),
                                                    pairs.sum_over(node.second, sequence, position)));
               send(node.second, sequence, position, flow - first);
-              atomic_add(link_flows.data + (2 * int64_t{index}) + 1, flow - first);
+              crew_add(link_flows.data + (2 * int64_t{index}) + 1, flow - first);
             }
             send(node.first, sequence, node.is_merge() ? position : position - 1, first);
-            atomic_add(link_flows.data + (2 * int64_t{index}), first);
+            crew_add(link_flows.data + (2 * int64_t{index}), first);
           }
         });
         share_among_members(trellis.skeleton.item_nodes[item], [&](int32_t index) {

@@ -2,6 +2,8 @@
 // block, whose warps are its squads, and on the CPU it is one thread, a squad of one lane.
 #pragma once
 
+#include <utility>
+
 #include "parallel/pass.h"
 
 namespace torchext::lattice {
@@ -9,10 +11,27 @@ namespace torchext::lattice {
 #ifdef __CUDACC__
 constexpr int32_t kLanes = kWarpSize;
 constexpr int32_t kSquads = 16;
+// Of walk_row: a lane waits once for so many columns' loads.
+constexpr int32_t kLoadsAhead = 4;
 
 TORCHEXT_DEVICE int32_t crew_member() { return static_cast<int32_t>(threadIdx.x); }
 TORCHEXT_DEVICE void sync_crew() { __syncthreads(); }
 TORCHEXT_DEVICE void sync_squad() { __syncwarp(); }
+
+// Atomics for words that only this crew touches.
+template <class T>
+TORCHEXT_DEVICE T crew_add(T* word, T value) {
+  return atomic_add(word, value);
+}
+TORCHEXT_DEVICE uint64_t crew_cas(uint64_t* word, uint64_t expected, uint64_t value) {
+  return atomic_cas(word, expected, value);
+}
+
+// All lanes call it, and get the first one's value.
+template <class T>
+TORCHEXT_DEVICE T of_first_lane(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
 
 // The next three walk along a row, kLanes entries at a time, and all lanes call them. `carry` stands for the
 // entries of the earlier calls.
@@ -58,10 +77,24 @@ void for_each_crew(const Step& step, int32_t items, Queue queue) {
 #else
 constexpr int32_t kLanes = 1;
 constexpr int32_t kSquads = 1;
+constexpr int32_t kLoadsAhead = 1;
 
 inline int32_t crew_member() { return 0; }
 inline void sync_crew() {}
 inline void sync_squad() {}
+
+template <class T>
+T crew_add(T* word, T value) {
+  return std::exchange(*word, *word + value);
+}
+inline uint64_t crew_cas(uint64_t* word, uint64_t expected, uint64_t value) {
+  return *word == expected ? std::exchange(*word, value) : *word;
+}
+
+template <class T>
+T of_first_lane(T value) {
+  return value;
+}
 
 template <class T>
 T least_so_far(T value, T& carry) {
@@ -84,6 +117,25 @@ void for_each_crew(const Step& step, int32_t items, Queue queue) {
 
 TORCHEXT_DEVICE int32_t own_lane() { return crew_member() % kLanes; }
 TORCHEXT_DEVICE int32_t own_squad() { return crew_member() / kLanes; }
+
+// A squad calls use(column, load(column), true) for a row's columns, kLanes at a time. Lanes beyond its end
+// repeat the last column, with false.
+template <class Load, class Use>
+TORCHEXT_DEVICE void walk_row(const Range& columns, const Load& load, const Use& use) {
+  for (int32_t base = columns.begin; base < columns.end; base += kLoadsAhead * kLanes) {
+    decltype(load(0)) loaded[kLoadsAhead];
+    TORCHEXT_UNROLL
+    for (int32_t k = 0; k < kLoadsAhead; ++k) {
+      loaded[k] = load(smaller(base + (k * kLanes) + own_lane(), columns.end - 1));
+    }
+    TORCHEXT_UNROLL
+    for (int32_t k = 0; k < kLoadsAhead; ++k) {
+      const int32_t first = base + (k * kLanes);
+      const int32_t column = first + own_lane();
+      if (first < columns.end) use(smaller(column, columns.end - 1), loaded[k], column < columns.end);
+    }
+  }
+}
 
 // The whole crew calls these, and leaves them together.
 
