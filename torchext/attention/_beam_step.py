@@ -78,7 +78,7 @@ def _beam_step_gradient(
     return cells.where(extended[:, :, None], 0), grad_beams
 
 
-def _first_end(eos: Sequence[int], vocabulary: int) -> int:
+def _first_end(eos: Sequence[int] | Tensor, vocabulary: int) -> int:
     """Were a finished hypothesis to emit every end token, its copies would crowd out the others."""
     ends = integers(eos, "eos")
     if not ends:
@@ -96,7 +96,7 @@ def beam_step(
     *,
     banned: Tensor | None = None,
     finished: Tensor | None = None,
-    eos: int | Sequence[int] | None = None,
+    eos: int | Sequence[int] | Tensor | None = None,
     normalize: bool = True,
 ) -> BeamStep:
     """The k best of `beam_scores[b, parent] + log_softmax(logits[b, parent])[token]` for each sentence.
@@ -116,8 +116,8 @@ def beam_step(
         `parent * V + token`, and entries of -inf still hold indices in range.
     """
     ranked(logits, "logits", 3, "[B, K, V]")
-    if isinstance(eos, (list, tuple)) or getattr(eos, "ndim", 0):
-        eos = _first_end(eos, logits.shape[2])  # type: ignore[arg-type]
+    if isinstance(eos, Sequence) or (isinstance(eos, Tensor) and eos.dim() > 0):
+        eos = _first_end(eos, logits.shape[2])
     select = _beam_step_forward if integer(k, "k") <= _MOST_SELECTED else _beam_step_by_sorting
     return BeamStep(*select(logits, beam_scores, k, banned, finished, eos, normalize))
 
