@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from tests.checks import assert_near, assert_same_bits
-from tests.lattice.samples import build, sample_of
+from tests.lattice.samples import HMMS, PDFS, build, build_words, random_word_edges, sample_of
 from tests.reference import lattice as sums
 from tests.reference import words as reference
 from tests.words.samples import hypotheses, large_lattices, sausage, small_lattices
-from torchext import LatticeBatch, align, lattice
+from torchext import LatticeBatch, WordLatticeBatch, align, lattice
 from torchext.lattice._n_best import n_best_paths
 
 SCALES = {"acoustic_scale": 0.3, "graph_scale": 0.8, "word_penalty": -0.4}
@@ -122,6 +122,41 @@ def test_impossible_edges_empty_lattices_and_nan(sum_paths, device):
     gradient = gradient.view(3, -1)
     assert gradient[0].isfinite().all() and gradient[0].any() and not gradient[0, ::4].any()
     assert not gradient[1].any() and gradient[2].isnan().all()
+
+
+@pytest.mark.parametrize("sum_paths", [False, True])
+def test_aligned_word_lattices(sum_paths, device):
+    """They have HMM transitions and edges that cannot be aligned. All sequences together are the lattice."""
+    items = [build_words(random_word_edges(seed, 9 + seed)) for seed in range(3)]
+    scores = torch.randn(3, 12, PDFS, dtype=torch.float64, device=device, requires_grad=True)
+    lattices = lattice.align_edges(scores, WordLatticeBatch.from_lattices(items, HMMS).to(device))
+    found = lattice.n_best(scores, lattices, 300, sum_paths=sum_paths, **SCALES).score
+    assert found[:, 1].isfinite().any() and found[:, -1].isinf().all()
+    if sum_paths:
+        pair = found.logsumexp(1), lattice.log_partition(scores, lattices, **SCALES)
+    else:
+        pair = found[:, 0], lattice.best_path(scores, lattices, **SCALES).score
+    assert_near(*pair, 1e-12)
+    assert_near(*(torch.autograd.grad(x.sum(), scores)[0] for x in pair), 1e-12)
+
+
+@pytest.mark.parametrize("sum_paths", [False, True])
+def test_it_compiles_as_one_graph_with_the_loss(sum_paths, device):
+    def loss(scores, lattices):
+        found = lattice.mbr_decode(scores.detach(), lattices)
+        best = lattice.n_best(scores, lattices, 4, sum_paths=sum_paths)
+        return align.mwer_loss(best.score, best.words, found.words, best.word_lengths, found.word_lengths)
+
+    sample = sample_of(small_lattices(0), device)
+    scores = sample.scores.requires_grad_()
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        pair = [
+            f(scores, sample.lattices)
+            for f in (torch.compile(loss, fullgraph=True, backend="aot_eager"), loss)
+        ]
+    assert_near(*pair, 1e-12)
+    assert_near(*(torch.autograd.grad(x, scores)[0] for x in pair), 1e-12)
 
 
 def test_it_feeds_the_mwer_loss(device):

@@ -37,6 +37,7 @@ def test_kaldis_n_best_lists(stored, device):
 
 
 def test_kaldis_mbr_words(stored, device):
+    moves = []
     for case, batch in stored:
         found, expected = lattice.mbr_decode(None, batch.to(device), **case["scales"]), case["mbr"]
         assert found.words[0].tolist() == expected["words"]
@@ -44,6 +45,9 @@ def test_kaldis_mbr_words(stored, device):
         # Rounding decides one of Kaldi's ties there.
         if case["key"] != "fcaw-cen4":
             assert found.confidences[0].tolist() == pytest.approx(expected["confidences"], abs=1e-3)
+            moves += (found.word_frames[0].cpu() - torch.tensor(expected["starts"])).abs().tolist()
+    # Kaldi moves the starts of words that overlap.
+    assert len(moves) == 74 and sum(move > 0.5 for move in moves) <= 6
 
 
 def test_kaldis_oracle_errors(stored, device):

@@ -10,7 +10,7 @@ namespace {
 
 // Rows are as wide as fits in so many cells, but no narrower than the next.
 constexpr int64_t kRoom = int64_t{1} << (kOnGpu ? 26 : 22);
-constexpr int64_t kLeastWidth = 16;
+constexpr int64_t kLeastWidth = kOnGpu ? 16 : 64;
 
 }  // namespace
 
