@@ -73,7 +73,19 @@ def test_many_readers_prepare_once(tmp_path, sources, scans, monkeypatch):
     assert sorted(scans) == sorted(KINDS) and len(kept(tmp_path)) == 3
 
 
-def test_lattices_are_mapped_and_hold_no_descriptor(tmp_path, sources):
+@pytest.fixture
+def in_a_worker(monkeypatch):
+    monkeypatch.setattr("torchext.data._entry.get_worker_info", object)
+
+
+def test_items_that_are_kept_outlive_their_entry(tmp_path, sources):
+    items = list(dataset(tmp_path, **sources))
+    expected = collate(items).lattices.tensors()
+    os.truncate(kept(tmp_path, "lattices")[0], 0)
+    assert all(map(torch.equal, collate(items).lattices.tensors(), expected))
+
+
+def test_lattices_are_mapped_and_hold_no_descriptor(tmp_path, sources, in_a_worker):
     found, descriptors = dataset(tmp_path, **sources), len(os.listdir("/proc/self/fd"))
     name = str(kept(tmp_path, "lattices")[0])
     items = list(found)
@@ -83,7 +95,7 @@ def test_lattices_are_mapped_and_hold_no_descriptor(tmp_path, sources):
     assert name not in Path("/proc/self/maps").read_text()
 
 
-def test_an_entry_too_large_to_map_is_read(tmp_path, sources, monkeypatch):
+def test_an_entry_too_large_to_map_is_read(tmp_path, sources, monkeypatch, in_a_worker):
     def refuse(*_, **__):
         raise RuntimeError("unable to mmap")
 
@@ -93,7 +105,7 @@ def test_an_entry_too_large_to_map_is_read(tmp_path, sources, monkeypatch):
 
 @pytest.mark.parametrize("live", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_damaged_entry_is_made_again(tmp_path, sources, kind, live):
+def test_a_damaged_entry_is_made_again(tmp_path, sources, kind, live, in_a_worker):
     found = dataset(tmp_path, **sources)
     expected = collate(found).lattices.tensors()
     (path,) = kept(tmp_path, kind)

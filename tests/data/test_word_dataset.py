@@ -61,6 +61,7 @@ def check(found, keys=tuple(FRAMES)):
         assert found.symbols[words[row, 0]] == f"word-{key}"
 
 
+@pytest.mark.filterwarnings("ignore:cannot write the dataset's cache")
 def test_every_form_of_source(make, tmp_path):
     joined = "".join(f"VERSION=1.0\n{slf(*item)}" for item in FRAMES.items())
     (tmp_path / "all.slf").write_text(joined)
@@ -80,12 +81,11 @@ def test_every_form_of_source(make, tmp_path):
     assert len(collate(make().__getitems__([])).lattices) == 0
 
 
-def test_a_later_run_reads_no_lattice_until_asked(make, tmp_path, monkeypatch):
+def test_a_later_run_parses_no_lattice(make, tmp_path, monkeypatch):
     make()
     with monkeypatch.context() as patch:
         patch.delattr(_word_dataset, "read_slf")
-        found = make()
-    check(found)
+        check(found := make())
     (tmp_path / "u2.lat").write_text(slf("u2", 12))
     with pytest.raises(RuntimeError, match=r"u2\.lat has changed"):
         found[1]
@@ -106,6 +106,30 @@ def test_lattices_that_would_fail_later_are_refused_at_once(make, tmp_path, text
     (tmp_path / "new.lat").write_text(text)
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_cached_lattice_is_the_one_in_the_file(data, tmp_path):
+    cards = data / "htk" / "cards"
+    hmms = read_hmms([cards / "macros", cards / "hmmdefs"], state_list=cards / "state.list")
+    paths = [cards / name for name in ("cards001.lat", "cards003.lat", "cards005.lat.gz")]
+    expected = [item for _, item in read_slf(paths, symbols=[])]
+    wanted = WordLatticeBatch.from_lattices(expected, hmms).tensors()
+
+    def same(dataset):
+        items = [dataset[i].lattice for i in range(len(dataset))]
+        for item, other in zip(items, expected, strict=True):
+            assert item.header == other.header and list(item.symbols) == list(other.symbols)
+            for ours, theirs in zip(item._arrays, other._arrays, strict=True):
+                assert torch.equal(ours, theirs) if torch.is_tensor(theirs) else ours == theirs
+        assert all(map(torch.equal, WordLatticeBatch.from_lattices(items, hmms).tensors(), wanted))
+
+    same(dataset := WordLatticeDataset(None, paths, None, hmms, cache_dir=tmp_path / "cache"))
+    (entry,) = (tmp_path / "cache").glob("*.entry")
+    whole = entry.read_bytes()
+    entry.write_bytes(whole[:5000] + bytes(1000) + whole[6000:])
+    same(dataset)
+    same(WordLatticeDataset(None, paths, None, hmms, cache_dir=tmp_path / "cache"))
+    assert entry.read_bytes() == whole
 
 
 def test_htk_parameter_files(tmp_path):

@@ -18,6 +18,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import numpy.typing as npt
 import torch
+from torch.utils.data import get_worker_info
 
 from torchext._files import replacing, temporary
 
@@ -52,11 +53,19 @@ class Entry:
 
     def record(self, start: int, size: int, checksum: int, mapped: bool) -> Bytes | None:
         """A record, mapped into memory or else a copy. None if it is missing or damaged."""
+        # Touching a mapping whose file was cut, or lost by a network, ends the process. A worker lets go of
+        # its items at once, but other callers may keep theirs for good.
+        mapped = mapped and get_worker_info() is not None
         try:
             record = (self._map if mapped else self._read)(self._begin + start, size)
         except OSError:
             return None
         return record if len(record) == size and zlib.crc32(record.data) == checksum else None
+
+    def discard(self) -> None:
+        """Removes a damaged entry, so that the next dataset makes it again."""
+        with suppress(OSError):
+            os.unlink(self._path)
 
     def _read(self, start: int, size: int) -> Bytes:
         record = np.empty(size, np.uint8)

@@ -3,11 +3,15 @@
 import json
 import os
 import pathlib
+import warnings
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
+
+from torch import Tensor
 
 from torchext.data._cache import Cache
-from torchext.data._entry import CannotWrite
+from torchext.data._entry import ALIGNMENT, CannotWrite, Entry
 from torchext.data._features import Features, feature_column, feature_files
 from torchext.data._join import Column, Joined, checked_factor
 from torchext.data._kinds import Size, decode_alignment, encode_alignment, has_finite_path
@@ -17,25 +21,38 @@ from torchext.io._htk_text import origins
 from torchext.io._sources import Path, Source, single
 from torchext.io._streams import File, FileObject, Origin
 from torchext.structures import Alignment, HmmSet, WordLattice
+from torchext.structures._record import LAYOUT_VERSION
+from torchext.structures.word_lattice_batch import from_bytes, to_bytes
 
 
 class _WordLattices:
-    """A `Column` of SLF files. A file of one lattice is read when asked for, and other lattices are held."""
+    """A `Column` of SLF files. A file of one lattice is prepared into the cache, and others are held."""
 
     def __init__(
-        self, found: list[Origin], names: list[str] | None, hmms: HmmSet, cache: Cache, **options: Any
+        self,
+        found: list[Origin],
+        names: list[str] | None,
+        models: tuple[HmmSet, tuple[str, ...]],
+        cache: Cache,
+        **options: Any,
     ) -> None:
-        self._options = options
+        self._options, self._models = options, models
         is_file = [isinstance(origin, File) and os.path.isfile(origin.name) for origin in found]
         paths = [os.path.abspath(origin.name) for origin in found]
         self._stamps = settled_stamps(path for path, regular in zip(paths, is_file, strict=True) if regular)
+        state = {
+            name: x.tolist() if isinstance(x, Tensor) else x for name, x in models[0].__getstate__().items()
+        }
+        purpose = f"word lattices {LAYOUT_VERSION} {options} {models[1]} {state}"
+        self._entry: Entry | None = None
         try:
-            index = cache.entry(f"word lattices {options}", self._stamps, lambda _: self._scan())[1]
-        except CannotWrite:
-            index = self._scan()
+            self._entry, index = cache.entry(purpose, self._stamps, self._scan)
+        except CannotWrite as error:
+            warnings.warn(f"{error.strerror}. Until then, every epoch parses its files", stacklevel=3)
+            index = self._scan(None)
         #: Every word, so that all processes give it one id.
         self.symbols: list[str]
-        self.symbols, models, listed = json.loads(index)
+        self.symbols, listed, self._places = json.loads(index)
 
         self.sizes: dict[str, Size] = {}
         self._items: dict[str, str | WordLattice] = {}
@@ -44,7 +61,7 @@ class _WordLattices:
             if len(listed.get(path, ())) == 1:
                 entries: list[Any] = [(*listed[path][0], path)]
             else:
-                entries = list(self._described(origin, self.symbols, models))
+                entries = list(self._described(origin, self.symbols))
             if names is not None and len(entries) != 1:
                 raise ValueError(f"lattices[{names[number]!r}]: expected one lattice, got {len(entries)}")
             for own_key, frames, item in entries:
@@ -55,9 +72,6 @@ class _WordLattices:
                         f"{sources[key]}. Pass folders=1, or a dict of keys and files"
                     )
                 sources[key], self.sizes[key], self._items[key] = origin.name, Size(frames), item
-        for model, name in models.items():
-            if model not in hmms:
-                raise ValueError(f"{name}: the model {model!r} is not in the HMM set")
 
     def _read(self, origin: Origin, symbols: list[str]) -> Iterator[tuple[str, WordLattice]]:
         if isinstance(origin, File):
@@ -66,25 +80,28 @@ class _WordLattices:
         # A command was allowed when its origin was made.
         return read_slf(source, symbols=symbols, allow_commands=True, **self._options)
 
-    def _described(
-        self, origin: Origin, symbols: list[str], models: dict[str, str]
-    ) -> Iterator[tuple[str, int, WordLattice]]:
-        """Each key, its frames and its lattice. It notes a file that names each model."""
+    def _described(self, origin: Origin, symbols: list[str]) -> Iterator[tuple[str, int, WordLattice]]:
+        """Each key, its frames and its lattice."""
         for key, lattice in self._read(origin, symbols):
             lattice._require_units()
             for model in lattice._arrays.model_names:
-                models.setdefault(model, origin.name)
+                if model not in self._models[0]:
+                    raise ValueError(f"{origin.name}: the model {model!r} is not in the HMM set")
             yield key, lattice.num_frames if has_finite_path(lattice._arrays) else 0, lattice
 
-    def _scan(self) -> bytes:
+    def _scan(self, file: BinaryIO | None) -> bytes:
+        """Writes the records. The index has the words, each file's keys and frames, and their places."""
         symbols: list[str] = []
-        models: dict[str, str] = {}
-        listed = {
-            path: [entry[:2] for entry in self._described(File(path), symbols, models)]
-            for path in self._stamps
-        }
+        listed, places, start = {}, {}, 0
+        for path in self._stamps:
+            entries = list(self._described(File(path), symbols))
+            listed[path] = [entry[:2] for entry in entries]
+            if file is not None and len(entries) == 1:
+                record = to_bytes(entries[0][2], *self._models)
+                places[path] = start, len(record), zlib.crc32(record)
+                start += file.write(record + bytes(-len(record) % ALIGNMENT))
         require_unchanged(self._stamps)
-        return json.dumps([symbols, models, listed]).encode()
+        return json.dumps([symbols, listed, places]).encode()
 
     def select(self, keys: list[str]) -> None:
         self.sizes, self._items = {}, {key: self._items[key] for key in keys}
@@ -96,8 +113,14 @@ class _WordLattices:
         item = self._items[key]
         if isinstance(item, WordLattice):
             return item
-        if stamp(item)[:2] != self._stamps[item][:2]:
+        now = stamp(item)
+        if now[:2] != self._stamps[item][:2]:
             raise changed(item)
+        if self._entry is not None and now == self._stamps[item]:
+            start, size, checksum = self._places[item]
+            if (record := self._entry.record(start, size, checksum, mapped=True)) is not None:
+                return from_bytes(record, *self._models, self.symbols)
+            self._entry.discard()
         words = len(self.symbols)
         read = list(self._read(File(item), self.symbols))
         if len(read) != 1 or len(self.symbols) != words:
@@ -168,6 +191,7 @@ class WordLatticeDataset(Joined):
         factor = checked_factor(frame_subsampling_factor)
         matrices = None if features is None else feature_files(features, allow_commands)
         options: dict[str, Any] = {"frame_shift": frame_shift, "folders": folders}
+        silent = (silence_models,) if isinstance(silence_models, str) else tuple(silence_models)
         cache = Cache(cache_dir)
         cache.sweep()
         columns: dict[str, Column] = {}
@@ -178,7 +202,7 @@ class WordLatticeDataset(Joined):
             else:
                 found, names = origins(lattices, allow_commands), None
             columns["lattice"] = words = _WordLattices(
-                found, names, hmms, cache, words_on=words_on, **options
+                found, names, (hmms, silent), cache, words_on=words_on, **options
             )
             self.symbols = words.symbols
         if isinstance(references, Mapping):
@@ -192,5 +216,4 @@ class WordLatticeDataset(Joined):
                 "features": feature_column(matrices, columns, cache, allow_commands, folders),
                 **columns,
             }
-        silent = (silence_models,) if isinstance(silence_models, str) else tuple(silence_models)
         super().__init__(columns, factor, skip_mismatched, hmms=hmms, silence_models=silent)

@@ -1,9 +1,11 @@
 """Word lattices and their HMMs, ready to be aligned."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from torchext._ops import host_operator
@@ -60,6 +62,42 @@ def _prepared(item: WordLattice, hmms: HmmSet, silent: list[int]) -> _Prepared:
     return known
 
 
+def _unpacked(record: Record, notes: dict[str, Any], symbols: Sequence[str]) -> WordLattice:
+    graph: list[Any] = [*record.graph(), (), *_unpack_units(record.data), 0]
+    fields: Any = {name: x.cpu() if isinstance(x, torch.Tensor) else x for name, x in notes["fields"].items()}
+    return WordLattice(WordLatticeArrays(*graph)._replace(**fields), symbols, dict(notes["header"]))
+
+
+def _silent(hmms: HmmSet, names: Iterable[str]) -> list[int]:
+    return [hmms._index(name) for name in ([names] if isinstance(names, str) else names) if name in hmms]
+
+
+def to_bytes(item: WordLattice, hmms: HmmSet, silence_models: Iterable[str]) -> bytes:
+    """For the cache: the lattice as it is prepared for these HMMs, without its symbols."""
+    _, record, notes = _prepared(item, hmms, _silent(hmms, silence_models))
+    rest = json.dumps(
+        {name: notes[name] for name in ("fields", "header")}, default=torch.Tensor.tolist
+    ).encode()
+    return b"".join([record.data.numpy().data, rest, len(rest).to_bytes(8, "little")])
+
+
+def from_bytes(
+    data: npt.NDArray[np.uint8], hmms: HmmSet, silence_models: Iterable[str], symbols: Sequence[str]
+) -> WordLattice:
+    """The lattice of `to_bytes`, which a batch with the same HMMs need not prepare again."""
+    end = len(data) - 8 - int.from_bytes(data[-8:].data, "little")
+    record, notes = Record.of(torch.from_numpy(data[:end])), json.loads(data[end:-8].tobytes())
+    for name, value in notes["fields"].items():
+        if isinstance(value, list):
+            notes["fields"][name] = (
+                tuple(value) if name == "model_names" else torch.from_numpy(np.array(value))
+            )
+    item = _unpacked(record, notes, symbols)
+    settings = hmms, _silent(hmms, silence_models), dict(item.header)
+    item._prepared = _Prepared(settings, record, notes | keep_symbols(item))
+    return item
+
+
 class WordLatticeBatch(TableBatch[WordLattice]):
     """A batch of word lattices on one device. `torchext.lattice.align_edges` makes a `LatticeBatch` of it.
 
@@ -84,8 +122,7 @@ class WordLatticeBatch(TableBatch[WordLattice]):
         """
         if not isinstance(hmms, HmmSet):
             raise TypeError(f"hmms: expected an HmmSet, got {type(hmms).__name__}")
-        names = [silence_models] if isinstance(silence_models, str) else silence_models
-        silent = [hmms._index(name) for name in names if name in hmms]
+        silent = _silent(hmms, silence_models)
         items = list(items)
         labels = Labels(keys, [0] * len(items), [0] * len(items))
         prepared = []
@@ -102,12 +139,7 @@ class WordLatticeBatch(TableBatch[WordLattice]):
 
     def _item(self, index: int, record: Record, rows: Ends) -> WordLattice:
         notes = self._labels.notes[index]
-        graph: list[Any] = [*record.graph(), (), *_unpack_units(record.data), 0]
-        fields: Any = {
-            name: x.cpu() if isinstance(x, torch.Tensor) else x for name, x in notes["fields"].items()
-        }
-        arrays = WordLatticeArrays(*graph)._replace(**fields)
-        return WordLattice(arrays, restore_symbols(notes), dict(notes["header"]))
+        return _unpacked(record, notes, restore_symbols(notes))
 
 
 WordLatticeBatch.__module__ = "torchext"
