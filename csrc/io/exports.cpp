@@ -2,7 +2,11 @@
 #include <new>
 #include <utility>
 
+#include "core/constants.h"
 #include "io/call.h"
+
+TORCHEXT_CONSTANT(malformed, torchext::io::kMalformed);
+TORCHEXT_CONSTANT(stream_failed, torchext::io::kStreamFailed);
 
 namespace torchext::io {
 namespace {

@@ -65,6 +65,11 @@ CUDA_PROBLEM = _load_cuda(BUILD["cuda"])
 LIBRARY = torch.library.Library("torchext", "FRAGMENT")
 
 
+def constants(*names: str) -> list[int]:
+    """The numbers that C++ exports under these names: see csrc/core/constants.h."""
+    return [ctypes.c_int64.in_dll(LOADED[0], f"torchext_constant_{name}").value for name in names]
+
+
 def require_cuda() -> None:
     """Raises a RuntimeError that says what is missing, unless the operators can run on a GPU."""
     if CUDA_PROBLEM is not None:

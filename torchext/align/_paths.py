@@ -8,13 +8,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchext._ops import native
+from torchext._ops.library import constants
 from torchext.align._arguments import Inputs
 
 Table = NDArray[np.int64]
 
-_TRACE, _SPLIT, _LOCATE = range(3)
-_PAIR, _ANY_MOVE = 2, 3
-_ITEM_A, _ITEM_B, _START_A, _END_A, _START_B, _END_B, _BEFORE, _LAST = range(8)
+_TRACE, _SPLIT, _LOCATE = constants("task_trace", "task_split", "task_locate")
+_PAIR, _ANY_MOVE, _BEFORE, _LAST = constants("box_pair", "box_any_move", "box_before", "box_last")
+_ITEM_A, _START_A, _END_A = constants("box_item_a", "box_start_a", "box_end_a")
+_ITEM_B, _START_B, _END_B = constants("box_item_b", "box_start_b", "box_end_b")
 
 #: A trace takes a byte a cell. Larger boxes are split first, and one call traces at most _BATCH_CELLS.
 _BOX_CELLS = 2**26

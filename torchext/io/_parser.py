@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from torchext._ops.library import _FOLDER
+from torchext._ops.library import _FOLDER, constants
 from torchext.io._lines import decode
 from torchext.io._streams import GZIP_ERRORS, gzip_problem
 from torchext.structures import FormatError
@@ -16,7 +16,7 @@ from torchext.structures import FormatError
 # Reads start small, as an index wants one object, and double up to a size that stays in the cache.
 _FIRST_READ = 1 << 13
 _LARGEST_READ = 1 << 16
-_MALFORMED, _STREAM_FAILED = 1, 2
+_MALFORMED, _STREAM_FAILED = constants("malformed", "stream_failed")
 _NUMBER, _TEXT = b"ns"
 _DTYPES = dict(zip(b"iqfd", (torch.int32, torch.int64, torch.float32, torch.float64), strict=True))
 _TYPES = {dtype: letter for letter, dtype in _DTYPES.items()}

@@ -1,5 +1,6 @@
 #include "align/arguments.h"
 #include "align/paths/paths.h"
+#include "core/constants.h"
 
 namespace torchext::align {
 namespace {
@@ -55,6 +56,20 @@ std::tuple<Tensor, Tensor> paths(const Tensor& a, const Tensor& b, const Optiona
 
 }  // namespace
 }  // namespace torchext::align
+
+TORCHEXT_CONSTANT(task_trace, static_cast<int>(torchext::align::Task::kTrace));
+TORCHEXT_CONSTANT(task_split, static_cast<int>(torchext::align::Task::kSplit));
+TORCHEXT_CONSTANT(task_locate, static_cast<int>(torchext::align::Task::kLocate));
+TORCHEXT_CONSTANT(box_pair, torchext::align::kPair);
+TORCHEXT_CONSTANT(box_any_move, torchext::align::kAnyMove);
+TORCHEXT_CONSTANT(box_item_a, torchext::align::kItemA);
+TORCHEXT_CONSTANT(box_item_b, torchext::align::kItemB);
+TORCHEXT_CONSTANT(box_start_a, torchext::align::kStartA);
+TORCHEXT_CONSTANT(box_end_a, torchext::align::kEndA);
+TORCHEXT_CONSTANT(box_start_b, torchext::align::kStartB);
+TORCHEXT_CONSTANT(box_end_b, torchext::align::kEndB);
+TORCHEXT_CONSTANT(box_before, torchext::align::kBefore);
+TORCHEXT_CONSTANT(box_last, torchext::align::kLast);
 
 TORCHEXT_OPERATORS(
     {"_error_counts(Tensor hypotheses, Tensor references, Tensor? hypothesis_lengths, "
