@@ -57,7 +57,7 @@ format: .venv/.tested $(LLVM)/bin/clang-tidy
 check-wheel: build
 	python -m scripts.installs --short-demo wheel
 
-# Every way to install, and the tests under the oldest and newest Python and PyTorch: see docs/install.md.
+# Every way to install, and the tests under the oldest and newest Python and PyTorch: see docs/internals/contributing.md.
 check-installs: build
 	python -m scripts.installs $(ARGS)
 

@@ -2,7 +2,7 @@
 
 Neither library uses the Python C API, so one wheel serves every Python version. PyTorch's cpp_extension
 would not do: it sees no CUDA under a CPU build of PyTorch, and cannot link one object into two libraries.
-docs/install.md lists the environment variables, and docs/architecture.md says which sources go where.
+docs/install.md lists the environment variables, and docs/internals/contributing.md the sources' places.
 """
 
 import ctypes

@@ -38,8 +38,14 @@ def error_counts(
 ) -> ErrorCounts:
     """The operations on the path of `traceback(hypotheses, references)`. They sum to the edit distance.
 
-    The arguments are those of `edit_distance`, so the symbols of a str are its characters. For word errors,
-    pass lists of words: `[sentence.split() for sentence in sentences]`.
+    The symbols of a str are its characters. For word errors, pass lists of words:
+    `[sentence.split() for sentence in sentences]`.
+
+    Args:
+        hypotheses, references: Each a padded integer tensor `[B, L]`, or a list of str, of bytes, of token
+            lists or of word lists.
+        hypothesis_lengths, reference_lengths: `[B]`, for a tensor. Without it, every row is full.
+        device: Where lists go. By default, to the other side's device.
     """
     sides = hypotheses, references, hypothesis_lengths, reference_lengths
     if plain(*sides, device):
@@ -70,9 +76,12 @@ def _numbered(sentences: Any, name: str, vocabulary: Vocabulary) -> list[list[in
 def word_error_rate(hypotheses: Sentences, references: Sentences, *, device: Device = None) -> float:
     """All errors over all reference words, or over 1 if there are none.
 
-    The sides are lists of sentences, or dicts of them with the same keys. A sentence is a str, which is split
-    at white space, or a list of words or of token ids, without padding. Case and punctuation count. Composed
-    and decomposed accents are equal. `device` is where the distances are computed.
+    Case and punctuation count. Composed and decomposed accents are equal.
+
+    Args:
+        hypotheses, references: Lists of sentences, or dicts of them with the same keys. A sentence is a str,
+            which is split at white space, or a list of words or of token ids, without padding.
+        device: Where the distances are computed.
     """
     if isinstance(hypotheses, Mapping) or isinstance(references, Mapping):
         hypotheses, references = _by_key(hypotheses, references)

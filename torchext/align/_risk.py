@@ -42,8 +42,8 @@ def _require(value: Tensor, name: str, like: Tensor, rank: int, shared: int, lay
 def expected_risk(log_probs: Tensor, risks: Tensor, *, reduction: str = "mean") -> Tensor:
     """For each sentence, the sum of softmax(log_probs) * risks. Both are `[B, N]`, and both have gradients.
 
-    -inf in `log_probs` pads the n-best list, and a sentence with only padding has a loss of 0. The mean is
-    over sentences. The result is float32, or float64 if an argument is.
+    -inf in `log_probs` pads the n-best list, and a sentence with only padding has a loss of 0. `reduction` is
+    "none", "sum", or "mean" over sentences. The result is float32, or float64 if an argument is.
     """
     choice(reduction, REDUCTIONS, "reduction")
     if not tensor(risks, "risks").is_floating_point() and not risks.is_complex():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchext._ops import native, publish
+from torchext._ops.help import explained
 from torchext.align._arguments import Device, Lengths, Matrix, Pairs, Sequences, costs, plain, substitutions
 
 #: The native operator's modes. The last is edit distance whose errors speak of hypotheses and references.
@@ -67,7 +68,7 @@ def edit_distance(
             word lists. A side with one item meets every item of the other.
         b: Likewise.
         a_lengths: `[B]`, for a tensor. Without it, every row is full.
-        b_lengths: Likewise.
+        b_lengths: The same for the other side.
         match: The cost of an equal pair.
         mismatch: The cost of an unequal pair.
         gap_open: A gap of k symbols costs `gap_open + (k - 1) * gap_extend`.
@@ -83,6 +84,15 @@ def edit_distance(
     return _score(a, b, a_lengths, b_lengths, None, device, scoring, EDIT, all_pairs)
 
 
+@explained(
+    edit_distance,
+    match="The score of an equal pair. The gaps' costs are subtracted from the scores.",
+    mismatch="The score of an unequal pair.",
+    matrix="Replaces those two: an integer tensor `[C, C]`, indexed by a's symbol and then b's, or a "
+    "`SubstitutionMatrix`, for which integer symbols are character codes.",
+    gap_open="A gap of k symbols costs `gap_open + (k - 1) * gap_extend`. It must be given with a matrix, "
+    "and is otherwise 1.",
+)
 def global_score(
     a: Sequences,
     b: Sequences,
@@ -97,17 +107,12 @@ def global_score(
     all_pairs: bool = False,
     device: Device = None,
 ) -> Tensor:
-    """`[B]`, int64: the best score of aligning all of a with all of b (Needleman-Wunsch).
-
-    The arguments are those of `edit_distance`, but `match` and `mismatch` are scores, from which the gaps'
-    costs are subtracted. `matrix` replaces those two. It is an integer tensor `[C, C]`, indexed by a's symbol
-    and then b's, or a `SubstitutionMatrix`, for which integer symbols are character codes. With a matrix,
-    `gap_open` must be given. Without one it is 1.
-    """
+    """`[B]`, int64: the best score of aligning all of a with all of b (Needleman-Wunsch)."""
     scoring = costs(match, mismatch, gap_open, gap_extend, matrix)
     return _score(a, b, a_lengths, b_lengths, matrix, device, scoring, GLOBAL, all_pairs)
 
 
+@explained(global_score)
 def local_score(
     a: Sequences,
     b: Sequences,
@@ -122,10 +127,7 @@ def local_score(
     all_pairs: bool = False,
     device: Device = None,
 ) -> Tensor:
-    """`[B]`, int64: the best score of aligning a part of a with a part of b (Smith-Waterman), at least 0.
-
-    The arguments are those of `global_score`.
-    """
+    """`[B]`, int64: the best score of aligning a part of a with a part of b (Smith-Waterman), at least 0."""
     scoring = costs(match, mismatch, gap_open, gap_extend, matrix)
     return _score(a, b, a_lengths, b_lengths, matrix, device, scoring, LOCAL, all_pairs)
 

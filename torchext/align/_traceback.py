@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchext._ops.arguments import choice, same_device
+from torchext._ops.help import explained
 from torchext._text import aligned_rows
 from torchext.align._arguments import Device, Inputs, Lengths, Matrix, Pairs, Sequences, costs
 from torchext.align._paths import PathFinder, Table
-from torchext.align._scores import EDIT, GLOBAL, LOCAL, scores
+from torchext.align._scores import EDIT, GLOBAL, LOCAL, global_score, scores
 from torchext.align._words import spelling
 
 _MODES = ("edit", "global", "local")
@@ -97,6 +98,13 @@ def _lengths(symbols: Tensor, lengths: Tensor | None) -> Table:
     return np.full(len(symbols), symbols.shape[1]) if lengths is None else lengths.long().numpy()
 
 
+@explained(
+    global_score,
+    mode='"edit", "global" or "local", for the scoring and the defaults of `edit_distance`, `global_score` '
+    "or `local_score`.",
+    match="The score of an equal pair, or in an edit its cost.",
+    mismatch="Likewise for an unequal pair.",
+)
 def traceback(
     a: Sequences,
     b: Sequences,
@@ -113,10 +121,9 @@ def traceback(
 ) -> list[Traceback]:
     """A best alignment of each pair. It waits for the device, and needs memory linear in the lengths.
 
-    `mode` is "edit", "global" or "local". The arguments and their defaults are those of `edit_distance`,
-    `global_score` or `local_score`. Lists of words are aligned word by word. Of equally good paths it takes
-    the one that, read from its end, has an insertion wherever one is possible, and else a deletion. A local
-    path ends as early as it can, first in a and then in b, and has no beginning that scores 0 or less.
+    Lists of words are aligned word by word. Of equally good paths it takes the one that, read from its end,
+    has an insertion wherever one is possible, and else a deletion. A local path ends as early as it can,
+    first in a and then in b, and has no beginning that scores 0 or less.
     """
     chosen = (EDIT, GLOBAL, LOCAL)[choice(mode, _MODES, "mode")]
     if chosen == EDIT and matrix is not None:

@@ -14,28 +14,39 @@ from torchext.structures import Alignment, HmmSet, Lattice, LatticeBatch, WordLa
 
 @dataclass(eq=False)
 class Utterance:
-    """An item of a dataset. What the dataset lacks is None."""
+    """An item of a dataset. What the dataset lacks is None.
+
+    Attributes:
+        key: its name.
+        features: `[T, D]`.
+        lattice, alignment: its competing paths and its reference.
+        frame_subsampling_factor: feature frames to a frame of those two.
+        hmms, silence_models: with a `WordLattice`, the arguments of `WordLatticeBatch.from_lattices`.
+    """
 
     key: str
-    #: `[T, D]`.
     features: Tensor | None
     lattice: Lattice | WordLattice | None
     alignment: Alignment | None
-    #: Feature frames to a frame of the lattice and the alignment.
     frame_subsampling_factor: int = 1
-    #: With a `WordLattice`: the arguments of `WordLatticeBatch.from_lattices`.
     hmms: HmmSet | None = None
     silence_models: tuple[str, ...] = ("sil",)
 
 
 @dataclass(eq=False)
 class Batch:
-    """What `collate` makes. What the utterances lack is None."""
+    """What `collate` makes. What the utterances lack is None.
+
+    Attributes:
+        keys: the B utterances' names. B is 0 on a rank that has no utterance for a step.
+        features: `[B, T, D]`, padded with zeros.
+        lengths: `[B]`, in feature frames if there are features. `lattices.lengths` is after subsampling.
+        lattices: the B lattices, as the losses take them.
+        targets: the references, `[B, T]` padded with -100.
+    """
 
     keys: list[str]
-    #: `[B, T, D]`, padded with zeros. B is 0 on a rank that has no utterance for a step.
     features: Tensor | None
-    #: `[B]`, in feature frames if there are features. `lattices.lengths` has the frames after subsampling.
     lengths: Tensor
     lattices: LatticeBatch | WordLatticeBatch | None
     targets: Alignment | None

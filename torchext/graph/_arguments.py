@@ -1,18 +1,16 @@
 """The arguments that all graph functions share."""
 
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from torchext._ops.arguments import number, optional_tensor, ranked
+from torchext._ops.help import explained
 from torchext.structures import Graph, GraphBatch
 from torchext.structures._graph_tables import GraphTables
 
 #: One graph that the batch shares, a graph for each item, or the `tensors()` of either.
 Graphs = Graph | GraphBatch | Sequence[Tensor]
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 SCORING_SCHEMA = "float acoustic_scale=1.0, Tensor? log_prior=None"
 
@@ -22,8 +20,8 @@ _MEANINGS = {
     "graphs": _GRAPHS,
     "denominator": f"the competing paths: {_GRAPHS}",
     "numerators": f"the correct paths: {_GRAPHS}",
-    "targets": "`[B, T]`, each frame's correct pdf, padded with -100. An `Alignment` must end where\n"
-    "        `lengths` says. An item whose targets are all padding has no path.",
+    "targets": "`[B, T]`, each frame's correct pdf, padded with -100. An `Alignment` must end where "
+    "`lengths` says. An item whose targets are all padding has no path.",
     "lengths": "`[B]`, each item's frames, on the device of `scores`.",
     "beam": "how far below the best path's score a path may be. `math.inf` keeps all.",
     "leaky_hmm": "between frames a path may restart, at this many times the initial probability.",
@@ -34,11 +32,7 @@ _MEANINGS = {
 }
 
 
-def with_arguments(function: Function) -> Function:
-    """Adds each argument's shape and meaning to the docstring."""
-    lines = (f"    {name}: {_MEANINGS[name]}" for name in inspect.signature(function).parameters)
-    function.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), "", "Args:", *lines])
-    return function
+with_arguments = explained(_MEANINGS)
 
 
 def tensors_of(graphs: Graphs, scores: Tensor, name: str) -> list[Tensor]:

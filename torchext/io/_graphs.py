@@ -8,8 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchext._ops.help import explained
 from torchext.io._model import Model, load_model
 from torchext.io._parser import Arguments, Parser, Results
+from torchext.io._readers import read_lattices
 from torchext.io._sources import Path, Source, single
 from torchext.io._streams import Readable
 from torchext.io._tables import parsing, read_table, refuse_part
@@ -96,6 +98,7 @@ def read_graph(
         return parse_graph(arguments, parser, None)
 
 
+@explained(read_graph, read_lattices, model="As for `read_graph`: a `TransitionModel`, its path, or None.")
 def read_graphs(
     source: Source,
     model: Model = None,
@@ -105,9 +108,6 @@ def read_graphs(
     acceptor: bool | None = None,
     allow_commands: bool = False,
 ) -> Iterator[tuple[str, Graph]]:
-    """Yields `(key, Graph)` from a Kaldi table of FSTs, such as training graphs.
-
-    `source` is as for `read_lattices`, and the other arguments are those of `read_graph`.
-    """
+    """Yields `(key, Graph)` from a Kaldi table of FSTs, such as training graphs."""
     arguments = graph_arguments(model, allow_commands, transition_scale, self_loop_scale, acceptor)
     return read_table(source, partial(parse_graph, arguments), allow_commands)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from torchext._ops.help import explained
 from torchext.io._htk_text import Keys, Symbols, check_frame_shift, origins, rows, stem
 from torchext.io._lines import shown, where
 from torchext.io._sources import Source
@@ -298,6 +299,11 @@ def read_mlf(
     return ((item.key, item.alignment()) for item in items)
 
 
+@explained(
+    read_mlf,
+    hmms="The models that the labels name.",
+    symbols="A list of spellings to extend, as for `read_slf`.",
+)
 def read_mlf_lattices(
     source: Source,
     hmms: HmmSet,
@@ -309,8 +315,7 @@ def read_mlf_lattices(
 ) -> Iterator[tuple[str, WordLattice]]:
     """Yields `(key, WordLattice)`: each reference's own units as one path, with an edge for each unit.
 
-    The labels are states or models, with times. `symbols` is as for `read_slf`, and the other arguments are
-    those of `read_mlf`.
+    The labels are states or models, with times.
     """
     shared = Symbols.shared(symbols)
     items = _utterances(source, hmms, frame_shift, allow_commands, folders)

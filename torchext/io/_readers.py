@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torchext._ops.help import explained
 from torchext.io._model import Model, TransitionModel, load_model, model_arguments
 from torchext.io._parser import Parser
 from torchext.io._sources import Source
@@ -71,21 +72,22 @@ def read_lattices(
     return read_table(source, partial(parse_lattice, load_model(model, allow_commands)), allow_commands)
 
 
+@explained(
+    read_lattices,
+    model="A `TransitionModel` or its path, if the integers are transition-ids. Without one they are pdfs, "
+    "and there are no phones.",
+)
 def read_alignments(
     source: Source, model: Model = None, *, allow_commands: bool = False
 ) -> Iterator[tuple[str, Alignment]]:
-    """Yields `(key, Alignment)`, with pdfs and phones of shape `[frames]`, from Kaldi's integer vectors.
-
-    With a `model` the integers are transition-ids. Without one they are pdfs, and there are no phones. The
-    arguments are those of `read_lattices`.
-    """
+    """Yields `(key, Alignment)`, with pdfs and phones of shape `[frames]`, from Kaldi's integer vectors."""
     return read_table(source, partial(parse_alignment, load_model(model, allow_commands)), allow_commands)
 
 
+@explained(read_lattices)
 def read_matrices(source: Source, *, allow_commands: bool = False) -> Iterator[tuple[str, Tensor]]:
     """Yields `(key, Tensor)` of shape `[rows, columns]` on the CPU, from Kaldi's matrices.
 
-    They are float64 where the file is binary and has doubles, and otherwise float32. The arguments are those
-    of `read_lattices`.
+    They are float64 where the file is binary and has doubles, and otherwise float32.
     """
     return read_table(source, parse_matrix, allow_commands)

@@ -130,7 +130,12 @@ def write_table(
     with _Outputs(allow_commands) as outputs:
         archive, options, script = outputs.target(target)
         position = 0
-        for key, value in items.items() if isinstance(items, Mapping) else items:
+        for pair in items.items() if isinstance(items, Mapping) else items:
+            if not isinstance(pair, tuple | list):
+                raise TypeError(
+                    f"items: expected (key, value) pairs, like zip(keys, batch), got {type(pair).__name__}"
+                )
+            key, value = pair
             head = _key_bytes(key) + b" "
             body = pieces(key, value, "t" in options)
             if script is not None:

@@ -1,18 +1,16 @@
 """The arguments that all lattice functions share."""
 
-import inspect
-import textwrap
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchext._ops import help
 from torchext._ops.arguments import number, optional_tensor, wide
 from torchext.structures import LatticeBatch, WordLatticeBatch
 from torchext.structures._tables import TENSOR_COUNT
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 #: A batch, or its `tensors()`.
 Lattices = LatticeBatch | Sequence[Tensor]
 
@@ -47,16 +45,9 @@ _HELP = {
 OPTIONAL_SCORES = _HELP["scores"] + " None stands for the stored acoustic scores."
 
 
-def explained(**own: str) -> Callable[[Function], Function]:
+def explained(**own: str) -> Callable[[help.Function], help.Function]:
     """Adds each argument's meaning to a function's docstring: its `own`, or else the usual one."""
-
-    def explain(function: Function) -> Function:
-        entries = (f"{name}: {(_HELP | own)[name]}" for name in inspect.signature(function).parameters)
-        lines = (textwrap.fill(x, 100, initial_indent=" " * 4, subsequent_indent=" " * 8) for x in entries)
-        function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Args:", *lines])
-        return function
-
-    return explain
+    return help.explained(_HELP, own)
 
 
 class Scoring(NamedTuple):

@@ -27,6 +27,7 @@ class Splice(nn.Module):
             raise ValueError("offsets: expected at least one, got none")
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """From `x` `[B, T, D]`, with `lengths` `[B]` frames, to `[B, T, D * len(offsets)]`."""
         return matrix.splice(x, self.offsets, lengths)
 
     def extra_repr(self) -> str:
@@ -51,6 +52,7 @@ class GroupPNorm(nn.Module):
         self.p = float(p)
 
     def forward(self, x: Tensor) -> Tensor:
+        """From `x` `[..., C]` to `[..., C / group_size]`."""
         return matrix.group_pnorm(x, self.group_size, self.p)
 
     def extra_repr(self) -> str:
@@ -99,6 +101,7 @@ class BlockDiagonalLinear(nn.Module):
             first += outputs
 
     def forward(self, x: Tensor) -> Tensor:
+        """From `x` `[..., all the blocks' inputs]` to `[..., all their outputs]`."""
         product = matrix.block_diag_matmul(x, list(self.blocks))
         return product if self.bias is None else product + self.bias
 

@@ -151,6 +151,7 @@ class LayerNorm(torch.nn.Module):
             torch.nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Normalises `x` `[..., size]` over its last dimension."""
         if tensor(x, "x").dim() == 0 or x.shape[-1] != self.size:
             raise ValueError(f"x: expected shape [..., {self.size}], got {list(x.shape)}")
         return layer_norm(x, self.weight, self.bias, self.eps)

@@ -37,9 +37,14 @@ def draw(
 ) -> Picture:
     """Draws a lattice, with its edges' posteriors as line weights, or a graph.
 
-    `symbols` spells the words: a list, a mapping from ids, or the path of a `words.txt`. The posteriors are
-    those of the stored scores unless `posteriors` `[E]` gives others. The picture keeps the likeliest edges,
-    down to `min_posterior`, in at most `max_edges` lines; None sets no limit.
+    Args:
+        item: A `Lattice`, a `WordLattice` or a `Graph`.
+        symbols: Spells the words: a list, a mapping from ids, or the path of a `words.txt`.
+        max_edges, min_posterior: The picture keeps the likeliest edges, down to that posterior, in at most so
+            many lines. None sets no limit.
+        posteriors: `[E]`, in place of those of the stored scores.
+        acoustic_scale, graph_scale, word_penalty: Weigh the stored scores, as in the lattice functions.
+        title: Stands above the picture.
     """
     if not isinstance(item, Lattice | WordLattice | Graph):
         raise TypeError(f"item: expected one Lattice, WordLattice or Graph, got {type(item).__name__}")

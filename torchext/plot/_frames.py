@@ -113,8 +113,8 @@ def plot_alignment(
 ) -> "Axes":
     """Shows an alignment's phones, or without them its pdfs, as labelled spans of frames.
 
-    A `[T]` tensor may hold any ids, and a mapping from names gives a row for each alignment. `symbols` names
-    the ids. It draws into `ax`, or a new figure.
+    `alignments` is an `Alignment`, a `[T]` tensor of any ids, or a mapping from names to those, for a row
+    each. `symbols` names the ids. It draws into `ax`, or a new figure.
     """
     named = alignments if isinstance(alignments, Mapping) else {"": alignments}
     if not named:

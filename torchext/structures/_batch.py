@@ -77,10 +77,12 @@ class Batch:
         return self._tensors[0].device
 
     def to(self: Self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
+        """The same on `device`. With `non_blocking`, a copy from pinned memory does not wait."""
         target = torch.device(device)
         return self._map(lambda tensor: tensor.to(target, non_blocking=non_blocking))
 
     def pin_memory(self: Self) -> Self:
+        """The same in pinned memory, as `DataLoader(pin_memory=True)` asks for it."""
         return self._map(lambda tensor: tensor.pin_memory() if tensor.numel() else tensor)
 
     def _map(self: Self, function: Callable[[Tensor], Tensor]) -> Self:
