@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.decode.samples import hybrid_scores
-from tests.lm.samples import LETTERS, TINY, saying
+from tests.lm.samples import LETTERS, TINY, arpa_text, saying
 from torchext import io
 from torchext.cli import main
 
@@ -191,6 +191,25 @@ def test_a_ctc_models_scores(run_ctc, tmp_path):
         assert run_ctc(options)[1].startswith(b"u the cab best\n")
     assert run_ctc("--n-best=2")[1] == b"u-1 the cat best\nu-2 the cab best\nempty-1\n"
     assert run_ctc("--lexicon=lexicon.txt", scores={"u": saying("THE|CAT")[0]})[1] == b"u the cab\n"
+
+
+def test_mbr_with_a_language_model_is_not_the_best_path(run_ctc, tmp_path):
+    # "a a" has a posterior of 0.4, and each of the two that begin with "b" has about 0.3.
+    shares = {("<s>", "a"): 0.4, ("<s>", "b"): 0.6, ("a", "a"): 1, ("b", "a"): 0.51, ("b", "b"): 0.49}
+    model = {(word,): (-40.0, 0.0) for word in ("<s>", "a", "b")} | {("</s>",): (0.0, 0.0)}
+    (tmp_path / "lm.arpa").write_text(arpa_text(model | {k: (math.log(x), 0.0) for k, x in shares.items()}))
+    scores = {
+        "u": saying([("A", "B"), "|", ("A", "B")], sureness=30)[0],
+        "none": torch.full((1, 10), -math.inf),
+    }
+    options = "--lm-scale=1", "--ctm=out.ctm", "--seconds-per-frame=1"
+    for choice, printed, first in (
+        ("--mbr", b"u b a\nnone\n", ("b", 0.6)),
+        ("--n-best=3", b"u-1 a a\nu-2 b a\nu-3 b b\nnone-1\n", ("a", 0.4)),
+    ):
+        assert run_ctc(choice, *options, scores=scores)[1] == printed
+        word, confidence = (tmp_path / "out.ctm").read_text().split()[4:6]
+        assert (word, round(float(confidence), 2)) == first
 
 
 def test_options_that_do_not_go_together(run, run_ctc):

@@ -49,15 +49,28 @@ def _ctc_decoder(arguments: argparse.Namespace) -> CTCDecoder:
     return decoder
 
 
-def _least_risk(candidates: list[Transcript]) -> list[Transcript]:
+def _least_risk(candidates: list[Transcript]) -> int:
+    """The rank of the one with the fewest expected errors."""
     if not candidates:
-        return []
+        return 0
     ids: dict[str, int] = {}
     texts = [[ids.setdefault(word.text, len(ids)) for word in each.words] for each in candidates]
     distances = align.edit_distance(texts, texts, all_pairs=True).cpu().double()
-    return [
-        candidates[int((distances @ distances.new_tensor([x.score for x in candidates]).softmax(0)).argmin())]
-    ]
+    return int((distances @ distances.new_tensor([x.score for x in candidates]).softmax(0)).argmin())
+
+
+def _lists(decoder: CTCDecoder, batch: Batch, arguments: argparse.Namespace) -> list[list[Transcript]]:
+    """Each item's transcripts to print. With --ctm, the first has confidences."""
+    given, timing = (batch.scores, batch.lengths), arguments.ctm is not None
+    if not arguments.mbr and arguments.n_best is None:
+        return [[x] * (x.score > -math.inf) for x in decoder(*given, confidences=timing)]
+    lists = decoder.n_best(*given, arguments.n_best or _MBR_TEXTS, confidences=False)
+    ranks = [_least_risk(own) if arguments.mbr else 0 for own in lists]
+    if timing:
+        # Confidences take a pass for each rank, so only those up to the last chosen one get them.
+        rated = decoder.n_best(*given, max(ranks) + 1)
+        lists = [head + own[len(head) :] for head, own in zip(rated, lists, strict=True)]
+    return [own[rank : rank + 1] for own, rank in zip(lists, ranks, strict=True)] if arguments.mbr else lists
 
 
 def from_language_model(arguments: argparse.Namespace) -> Results:
@@ -70,18 +83,11 @@ def from_language_model(arguments: argparse.Namespace) -> Results:
         return None if width == size else f"expected a column for each of the {size} tokens, got {width}"
 
     def transcribe(batch: Batch) -> list[Utterance]:
-        scores = batch.scores.mul_(scales_of(arguments)["acoustic_scale"])
+        batch.scores.mul_(scales_of(arguments)["acoustic_scale"])
         with naming(batch.keys):
-            if arguments.mbr or arguments.n_best is not None:
-                lists = decoder.n_best(
-                    scores, batch.lengths, arguments.n_best or _MBR_TEXTS, confidences=timing
-                )
-            else:
-                lists = [
-                    [x] * (x.score > -math.inf) for x in decoder(scores, batch.lengths, confidences=timing)
-                ]
+            lists = _lists(decoder, batch, arguments)
         found = []
-        for key, own in zip(batch.keys, map(_least_risk, lists) if arguments.mbr else lists, strict=True):
+        for key, own in zip(batch.keys, lists, strict=True):
             sentences = [[word.text for word in each.words] for each in own]
             found.append(Utterance(key, sentences, own[0] if own and timing else None))
         return warned(found)
