@@ -217,7 +217,7 @@ def test_options_that_do_not_go_together(run, run_ctc):
         (run_ctc("graph.txt"), "no GRAPH"),
         (run_ctc("--ctm=out.ctm"), "needs --seconds-per-frame"),
         (run_ctc("--lattices=lat.ark"), "--lattices does not go with --lm"),
-        (run_ctc("--blank=2"), "delimiter"),
+        (run_ctc("--blank=2"), "blank: expected 0"),
         (
             run_ctc(scores={"u": torch.zeros(2, 11)}),
             "'u': expected a column for each of the 10 tokens, got 11",

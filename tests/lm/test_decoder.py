@@ -302,6 +302,17 @@ def test_logits_dtypes_and_strides(decoder, device, dtype):
     assert found.text == expected.text == "the cat hat" and times(found) == times(expected)
 
 
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_it_runs_untraced_inside_compiled_code(decoder, device):
+    graphs, scores = [], saying([*"THE|CA", ("T", "B")]).to(device)
+
+    def step(x):
+        return 2 * decoder.mwer_loss(x.log_softmax(2), None, ["the cab"]), decoder(x)
+
+    loss, found = torch.compile(step, backend=lambda graph, _: graphs.append(graph) or graph)(scores)
+    assert (loss, found) == step(scores) and len(graphs) == 2
+
+
 def test_the_graph_is_unscaled_and_names_its_unknown_word(decoder, device):
     scores, lengths = saying("THE|HAT").to(device), torch.tensor([7], device=device)
     graph = decoder.graph
@@ -378,6 +389,7 @@ def test_saving_and_copying(device, tmp_path):
         ({"tokens": list("|ABC")}, ValueError, "delimiter"),
         ({"tokens": list("_|XYZ")}, ValueError, "none of the language model's words can be spelt"),
         ({"tokens": ["A", "|", "[PAD]"]}, ValueError, "blank: expected 2"),
+        ({"tokens": [" ", "A", ""]}, ValueError, "blank: expected 2"),
         ({"tokens": ["<unk>", "A", "|", "<blk>"]}, ValueError, "blank: expected 3"),
         ({"tokens": PIECES, "blank": 4}, ValueError, "spell: the tokens are word pieces"),
         ({"tokens": {"_": 0, "|": 2}}, ValueError, "each id from 0 to 1"),

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from torchext._ops import host_operator
 from torchext._ops.arguments import integer
+from torchext._ops.library import constants
 from torchext.structures._decoding_arcs import DecodingArcs
 from torchext.structures.decoding_graph import DecodingGraph
 from torchext.structures.language_model import END, START, UNKNOWN, LanguageModel
 
-MOST_TOKENS = 1 << 24  # kMostTokens of csrc/decode/ctc_graph/host/ctc_graph.h
-#: An arc's roles, as `Role` there: it begins a word's later token or its first. Delimiters do neither.
-LATER_TOKEN, FIRST_TOKEN = 1, 2
+# See `Role` in csrc/decode/ctc_graph/host/ctc_graph.h. That of an arc which brings no new token is 0.
+MOST_TOKENS, FIRST_TOKEN, ROLES = constants("most_ctc_tokens", "role_first_token", "roles")
 
 _build = host_operator("_decode_ctc_graph")
 

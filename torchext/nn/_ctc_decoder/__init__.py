@@ -1,7 +1,8 @@
 """From a CTC model's scores to text. docs/internals/ctc-decoder.md has the method."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -24,12 +25,25 @@ _FORMAT_VERSION = 1
 _SETTINGS = ("lm_weight", "word_bonus", "beam", "lattice_beam", "max_active", "min_active")
 
 Lengths = Tensor | Sequence[int] | None
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def _count(n: int) -> int:
     if (n := integer(n, "n")) < 1:
         raise ValueError(f"n: expected at least 1, got {n}")
     return n
+
+
+def _untraced(method: Method) -> Method:
+    """Inside compiled code, it runs as it is. `disable` as a decorator would slow down importing."""
+
+    @wraps(method)
+    def call(*args: Any, **keywords: Any) -> Any:
+        return (torch.compiler.disable(method) if torch.compiler.is_compiling() else method)(
+            *args, **keywords
+        )
+
+    return cast(Method, call)
 
 
 class CTCDecoder(torch.nn.Module):
@@ -147,6 +161,7 @@ class CTCDecoder(torch.nn.Module):
             raise ValueError(f"lengths: expected shape [{items}], one for each item, got {list(given.shape)}")
         return given if items else given.long()
 
+    @_untraced
     def forward(
         self, log_probs: Tensor, lengths: Lengths = None, *, confidences: bool = True
     ) -> list[Transcript]:
@@ -159,19 +174,21 @@ class CTCDecoder(torch.nn.Module):
         """
         return self._search().best(log_probs, self._checked(log_probs, lengths), confidences)
 
+    @_untraced
     def n_best(
         self, log_probs: Tensor, lengths: Lengths, n: int, *, confidences: bool = True
     ) -> list[list[Transcript]]:
         """For each item, up to n transcripts of distinct texts, best first, down to about `beam` behind.
 
         Args:
-            log_probs: `[B, T, V]`, as for a call of the decoder, like `lengths` and `confidences`.
-            lengths: `[B]`, or None.
+            log_probs: `[B, T, V]`, log probabilities or logits, on the decoder's device.
+            lengths: `[B]`, each item's frames, or None for T.
             n: the most transcripts of an item.
-            confidences: False saves a pass over the lattices for each of the n.
+            confidences: False leaves them None, and saves a pass over the lattices for each of the n.
         """
         return self._search().lists(log_probs, self._checked(log_probs, lengths), _count(n), confidences)
 
+    @_untraced
     def mwer_loss(
         self,
         log_probs: Tensor,
@@ -185,7 +202,7 @@ class CTCDecoder(torch.nn.Module):
 
         Args:
             log_probs: `[B, T, V]`, log probabilities or logits, which get the gradient.
-            lengths: `[B]`, or None.
+            lengths: `[B]`, each item's frames, or None for T.
             texts: the B references. Case counts only if the tokens have both.
             n: the most texts of an item.
             reduction: "none", "sum", or the "mean" over items. An item without a path has a loss of 0.

@@ -53,7 +53,7 @@ def _require_blank(tokens: list[str], blank: int) -> None:
     if _BLANK.fullmatch(tokens[blank]):
         return
     # Hugging Face's blank is its padding, but fairseq's is <s>, beside a padding that is not.
-    is_text = tokens[blank].removeprefix(_MARK).isalnum() or tokens[blank] in ("'", _MARK)
+    is_text = tokens[blank].removeprefix(_MARK).isalnum() or tokens[blank] in ("'", _MARK, *_DELIMITERS)
     for index, token in enumerate(tokens):
         if _BLANK.fullmatch(token) or (is_text and token.lower() in ("<pad>", "[pad]", "")):
             raise ValueError(f"blank: expected {index}, the id of {token!r}, got that of {tokens[blank]!r}")
@@ -84,7 +84,8 @@ class Alphabet:
         if self._by_letters and not delimiters:
             raise ValueError(
                 f"tokens: expected a delimiter, '|' or ' ', to end each word, but there is none among "
-                f"{self.tokens[:8]} and the rest, the blank aside. For other spellings, pass spell"
+                f"{self.tokens[:8]} and the rest, apart from the blank, {self.tokens[self.blank]!r}. "
+                "For other spellings, pass spell"
             )
 
         self._special = {index for index, token in others.items() if _SPECIAL.fullmatch(token)}

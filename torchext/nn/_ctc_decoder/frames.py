@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchext._ops.arguments import wide
-from torchext.nn._ctc_decoder.text import ROLES, Words, compacted
+from torchext.decode._ctc_graph import ROLES
+from torchext.nn._ctc_decoder.text import Words, compacted
 
 # Where a model is unsure, a frame of its lattice has about so many edges for each token. Speech has 7 in all.
 _EDGES_A_TOKEN = 500

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from torchext._ops.arguments import number
-from torchext.decode._ctc_graph import Word, build_graph
+from torchext.decode._ctc_graph import ROLES, Word, build_graph
 from torchext.nn._ctc_decoder.alphabet import Alphabet, in_case, usual_case
-from torchext.nn._ctc_decoder.text import ROLES
 from torchext.structures.decoding_graph import DecodingGraph, DecodingTables
 from torchext.structures.language_model import END, LanguageModel, NGrams
 

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from torchext import align, lattice
 from torchext._ops import InputError
+from torchext.decode._ctc_graph import ROLES
 from torchext.decode._search import labelled_path, lattice_arrays
 from torchext.lattice._mbr import slot_posteriors
 from torchext.lattice._n_best import n_best_paths
 from torchext.nn._ctc_decoder.frames import rated_by_frames, vague_items
 from torchext.nn._ctc_decoder.graph import Parts
-from torchext.nn._ctc_decoder.text import ROLES, Reader, Words, compacted
+from torchext.nn._ctc_decoder.text import Reader, Words, compacted
 from torchext.structures import LatticeBatch
 from torchext.structures._build import FrameLattices, build_lattices
 from torchext.structures.decoding_graph import DecodingTables

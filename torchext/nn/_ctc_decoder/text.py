@@ -10,11 +10,9 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 
-from torchext.decode._ctc_graph import FIRST_TOKEN
+from torchext.decode._ctc_graph import FIRST_TOKEN, ROLES
 from torchext.nn._ctc_decoder.alphabet import in_case
 from torchext.structures.transcript import TimedWord, Transcript
-
-ROLES = 3
 
 Array = npt.NDArray[Any]
 

@@ -79,8 +79,8 @@ struct TokenGraph {
   std::vector<Arc> arcs;
 };
 
-// What an arc's frame is to the text.
-enum Role : int8_t { kNoNewToken, kLaterToken, kFirstToken };
+// What an arc's frame is to the text. Delimiters bring no new token.
+enum Role : int8_t { kNoNewToken, kLaterToken, kFirstToken, kRoles };
 
 // Arcs in the order of decode/graph.h.
 struct FrameGraph {

@@ -1,4 +1,5 @@
 #include "core/binding.h"
+#include "core/constants.h"
 #include "decode/ctc_graph/host/ctc_graph.h"
 
 namespace torchext::decode {
@@ -110,6 +111,10 @@ TensorList ctc_graph(const TensorList& model, const Tensor& graph_words, int64_t
 
 }  // namespace
 }  // namespace torchext::decode
+
+TORCHEXT_CONSTANT(most_ctc_tokens, torchext::decode::kMostTokens);
+TORCHEXT_CONSTANT(role_first_token, torchext::decode::kFirstToken);
+TORCHEXT_CONSTANT(roles, torchext::decode::kRoles);
 
 TORCHEXT_OPERATORS(
     {"_decode_ctc_graph(Tensor[] model, Tensor graph_words, int start_word, int end_word, Tensor tokens, "
