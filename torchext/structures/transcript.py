@@ -6,7 +6,7 @@ import torch
 
 
 class TimedWord(NamedTuple):
-    """A word of a `Transcript`."""
+    """A word's `text`, its frames from `start` up to `end`, and its `confidence`, from 0 to 1."""
 
     text: str
     #: The first frame of its first token.
@@ -18,7 +18,7 @@ class TimedWord(NamedTuple):
 
 
 class Transcript(NamedTuple):
-    """An utterance's words, from `nn.CTCDecoder`."""
+    """An utterance's `text`, its `words` as `TimedWord`s, and its log `score`, from `nn.CTCDecoder`."""
 
     #: The words, joined by spaces.
     text: str
