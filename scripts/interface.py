@@ -115,7 +115,7 @@ def members(cls: type) -> dict[str, tuple[str, Any]]:
     """What torchext gives a class. For each name: its signature or "", and what has its docstring."""
     found: dict[str, tuple[str, Any]] = {}
     for base in reversed(_own_bases(cls)):
-        found |= dict.fromkeys(_assigned(base), ("", None))
+        found |= dict.fromkeys([*inspect.get_annotations(base), *_assigned(base)], ("", None))
         for name, value in vars(base).items():
             if isinstance(value, classmethod | staticmethod):
                 found[name] = signature(getattr(cls, name)), value.__func__

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from wcwidth import wcswidth
-
 # What a terminal would obey or XML forbids: controls, changes of direction, and bytes that were not decoded.
 _UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
@@ -24,6 +22,8 @@ def aligned_rows(
     a: Sequence[str], b: Sequence[str], operations: str, marks: Mapping[str, str], gap: str, between: str
 ) -> list[str]:
     """Three lines in the columns of a terminal: a's symbols, each operation's mark, and b's symbols."""
+    from wcwidth import wcswidth  # its tables take long to load, and few programs come here
+
     rest_of_a, rest_of_b = map(printable, a), map(printable, b)
     columns = []
     for operation in operations:
