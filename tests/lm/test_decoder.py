@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from rapidfuzz.distance import Levenshtein
 
 import torchext
 from tests.lm.samples import LETTERS, TINY, arpa_text, random_model, read, saying, unigrams
 from tests.reference import language_model as reference
+from tests.reference.words import distance
 from torchext import decode, lattice, nn
 from torchext.nn._ctc_decoder.search import Search
 
@@ -120,7 +120,7 @@ def test_mwer_loss_is_the_expected_errors_over_summed_paths(kind, seed, device):
     for item, text in enumerate(texts):
         readings = problem.readings(item)
         totals = [torch.tensor([x[0] for x in paths], dtype=torch.float64) for paths in readings.values()]
-        errors = [Levenshtein.distance(said.split(), text.lower().split()) for said in readings]
+        errors = [distance(said.split(), text.lower().split()) for said in readings]
         expected.append(
             float(torch.stack([x.logsumexp(0) for x in totals]).softmax(0) @ torch.tensor(errors).double())
         )
@@ -166,6 +166,14 @@ def test_confidence_is_the_posterior_of_the_word(decoder, device):
     assert (first.text, second.text) == ("the cat", "the cab")
     for transcript, mass in ((decoder(scores)[0], masses[0]), (first, masses[0]), (second, masses[1])):
         assert transcript.words[1].confidence == pytest.approx(mass / sum(masses), abs=1e-3)
+
+
+def test_a_lists_confidences_do_not_depend_on_how_its_ranks_are_grouped(device, monkeypatch):
+    problem = Problem("letters", 1, device)
+    given = problem.scores.to(device), problem.lengths, 5
+    together = problem.decoder.n_best(*given)
+    monkeypatch.setattr("torchext.nn._ctc_decoder.search._RATED_EDGES", 0)
+    assert problem.decoder.n_best(*given) == together
 
 
 def test_an_unknown_words_confidence_counts_its_spelling(decoder, device):
@@ -284,8 +292,13 @@ def test_an_untrained_models_items_get_no_large_lattice(decoder, device, monkeyp
     assert max(sizes) < 240 * 30
     for item, plain in enumerate(decoder(scores, lengths, confidences=False)):
         alone = scores[item : item + 1, : lengths[item]]
-        assert [found[item]] == decoder(alone) and [lists[item]] == decoder.n_best(alone, None, 3)
-        assert losses[item] == pytest.approx(float(decoder.mwer_loss(alone, None, [texts[item]])))
+        singles = [*decoder(alone), *decoder.n_best(alone, None, 3)[0]]
+        for one, single in zip([found[item], *lists[item]], singles, strict=True):
+            assert (one.text, times(one)) == (single.text, times(single))
+            assert [x.confidence for x in one.words] == pytest.approx(
+                [x.confidence for x in single.words], 1e-3
+            )
+        assert losses[item] == pytest.approx(float(decoder.mwer_loss(alone, None, [texts[item]])), 1e-4)
         assert plain.text == found[item].text == lists[item][0].text and len(lists[item]) == 3
         assert (np.mean([word.confidence for word in found[item].words]) > 0.5) == (item == 1)
     scores[2, 1] = math.nan

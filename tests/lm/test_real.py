@@ -1,13 +1,14 @@
 """A real trigram and a real model's scores, beside KenLM's and Kaldi's results."""
 
+import difflib
 import json
 
 import numpy as np
 import pytest
 import torch
-from rapidfuzz.distance import Levenshtein
 from torch.nn.utils.rnn import pad_sequence
 
+from tests.reference.words import distance
 from torchext import decode, io, nn
 
 KALDI_ARCS = 7_810_783
@@ -73,11 +74,11 @@ def test_word_errors_and_confidences_with_the_defaults(folder, decoder, device):
     found = decoder.to(device)(scores, lengths)
     errors, right, wrong = 0, [], []
     for transcript, words, length in zip(found, references.values(), lengths.tolist(), strict=True):
-        edits = Levenshtein.editops(transcript.text.split(), words)
-        errors += len(edits)
-        faulty = {edit.src_pos for edit in edits if edit.tag != "insert"}
+        errors += distance(transcript.text.split(), words)
+        blocks = difflib.SequenceMatcher(None, transcript.text.split(), words).get_matching_blocks()
+        matched = {block.a + offset for block in blocks for offset in range(block.size)}
         for index, word in enumerate(transcript.words):
-            (wrong if index in faulty else right).append(word.confidence)
+            (right if index in matched else wrong).append(word.confidence)
         bounds = [0, *(frame for word in transcript.words for frame in (word.start, word.end)), length]
         assert bounds == sorted(bounds) and all(x.end - x.start >= len(x.text) for x in transcript.words)
     assert errors <= 0.102 * sum(map(len, references.values()))

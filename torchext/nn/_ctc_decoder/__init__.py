@@ -97,8 +97,9 @@ class CTCDecoder(torch.nn.Module):
 
     def _hold(self, graph: DecodingGraph, parts: Parts) -> None:
         self._coded, self._parts = GraphBuffer(graph), parts
-        silent = [parts.blank, parts.delimiter]
-        self._reader = Reader(graph.symbols or [], parts.unknown, parts.texts, parts.case, silent)
+        self._reader = Reader(
+            graph.symbols or [], parts.unknown, parts.texts, parts.case, parts.blank, parts.delimiter
+        )
         # The last lm_weight, and the tables whose scores have it and the hot words' bonuses.
         self._weighted: tuple[float, DecodingTables] | None = None
 

@@ -51,11 +51,11 @@ def rated_by_frames(words: Words, log_probs: Tensor, codes: Tensor, blank: int) 
     either = (scores.gather(2, before) - normalizers).logaddexp(scores.gather(2, after) - normalizers)
     is_border = (before != after) & ((own == before) | (own == after) | (own == blank))
     shares = either.logaddexp(between).where(is_border, each)
-    totals = (
-        pad(shares.masked_fill(taken < 0, 0).mT.flatten(0, 1), (1, 0)).cpu().numpy().cumsum(1, np.float64)
-    )
-    rows = np.arange(len(totals)).repeat(words.counts)
-    products = np.exp(totals[rows, words.ends] - totals[rows, words.starts]).clip(0, 1)
+    flat = pad(shares.masked_fill(taken < 0, 0).mT, (0, 1)).flatten().cpu().numpy()
+    rows = (own.shape[1] + 1) * np.arange(len(words.counts)).repeat(words.counts)
+    # Every other stretch lies between two words.
+    bounds = np.stack([rows + words.starts, rows + words.ends], 1).ravel()
+    products = np.exp(np.add.reduceat(flat, bounds)[::2], dtype=np.float64).clip(0, 1)
     if words.confidences is not None:
         products = words.confidences * np.where(words.free, products, 1)
     return words._replace(confidences=products)

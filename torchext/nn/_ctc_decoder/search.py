@@ -1,6 +1,7 @@
 """From scores to transcripts, n-best lists and expected errors, through the search and its lattices."""
 
 import math
+from functools import cache
 from itertools import chain, count
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,6 +28,8 @@ _MOST_SURPLUS = 16
 # The lattice beam with which a vague item starts. It mostly holds thousands of texts.
 _VAGUE_BEAM = 1.0
 _LAST_DOUBLED_BEAM = 16.0
+# A list's ranks get their confidences together, up to this many edges in all.
+_RATED_EDGES = 1 << 22
 
 Result = TypeVar("Result")
 
@@ -40,6 +43,21 @@ def _chosen(vague: Tensor, theirs: list[Result], others: list[Result]) -> list[R
     return [
         x if is_vague else other for is_vague, x, other in zip(vague.tolist(), theirs, others, strict=True)
     ]
+
+
+def _list_posteriors(edges: FrameLattices, words: Tensor) -> Tensor:
+    """`[B * K, W]` for `words` `[B, K, W]`. A GPU takes as long for a few copies of a batch as for one."""
+
+    @cache
+    def copies(count: int) -> LatticeBatch:
+        columns: list[Any] = [x.repeat(count) if isinstance(x, Tensor) else x for x in edges]
+        return build_lattices(FrameLattices(*columns))
+
+    ranks = []
+    for group in words.transpose(0, 1).split(max(_RATED_EDGES // max(len(edges.words), 1), 1)):
+        rows = group.flatten(0, 1)
+        ranks.append(slot_posteriors(copies(len(group)), rows, (rows != 0).sum(1)).view(group.shape))
+    return torch.cat(ranks).transpose(0, 1).flatten(0, 1)
 
 
 def _distinct(transcripts: list[Transcript]) -> list[Transcript]:
@@ -117,7 +135,6 @@ class Search(NamedTuple):
     ) -> list[list[Transcript]]:
         edges, codes = self._edges(log_probs, lengths, beam)
         spelt = self._by_spelling(edges, codes)
-        judging = build_lattices(edges) if confidences and not by_frames else None
         wanted = n
         while True:
             best, paths = n_best_paths(None, spelt, wanted)
@@ -127,10 +144,7 @@ class Search(NamedTuple):
                 return [[] for _ in range(len(log_probs))]
             found = _along(codes, paths[:, :size], -1)
             words = compacted(_along(edges.words, paths[:, :size], 0))
-            posteriors = None
-            if judging is not None:
-                ranks = [slot_posteriors(judging, own, (own != 0).sum(1)) for own in words.unbind(1)]
-                posteriors = torch.stack(ranks, 1).flatten(0, 1)
+            posteriors = _list_posteriors(edges, words) if confidences and not by_frames else None
             read = self.reader.read(found.flatten(0, 1), words.flatten(0, 1), posteriors)
             if confidences:
                 read = rated_by_frames(read, log_probs, found, self.parts.blank)

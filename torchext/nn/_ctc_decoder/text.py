@@ -3,11 +3,13 @@
 A path is read from its arcs' codes. An arc that takes a frame has the code ROLES * token + role.
 """
 
+from functools import partial
 from itertools import accumulate, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+import torch
 from torch import Tensor
 
 from torchext.decode._ctc_graph import FIRST_TOKEN, ROLES
@@ -32,7 +34,7 @@ class Words(NamedTuple):
     def transcripts(self, scores: Tensor) -> list[Transcript]:
         confidences = repeat(None) if self.confidences is None else self.confidences.tolist()
         fields = zip(self.texts, self.starts.tolist(), self.ends.tolist(), confidences, strict=False)
-        words = list(map(TimedWord._make, fields))
+        words = list(map(partial(tuple.__new__, TimedWord), fields))
         bounds = pairwise(accumulate(self.counts.tolist(), initial=0))
         return [
             Transcript(" ".join(self.texts[begin:end]), words[begin:end], score)
@@ -65,25 +67,25 @@ class Reader:
     """Spells paths. `texts` has what each token adds to an unknown word, and `case` is as for `in_case`."""
 
     def __init__(
-        self, symbols: list[str], unknown: int, texts: list[str], case: str, silent: list[int]
+        self, symbols: list[str], unknown: int, texts: list[str], case: str, blank: int, delimiter: int
     ) -> None:
         self._symbols = np.array(symbols, dtype=object)
         self._unknown, self._case = unknown, case
         # By code. A line feed, which no such token holds, precedes each word.
         self._texts = np.array([x for text in texts for x in ("", text, "\n" + text)], dtype=object)
-        # By code, and last for an arc without a frame.
-        self._spoken = np.append(~np.isin(np.arange(len(texts)), silent).repeat(ROLES), False)
+        self._blank, self._delimiter = blank, delimiter
 
     def read(self, codes: Tensor, words: Tensor, posteriors: Tensor | None = None) -> Words:
         """`codes` `[N, L]` are negative where no frame is taken, and `words` `[N, W]` are padded with 0.
 
         `posteriors` are those of `words`.
         """
-        path = codes.clamp(min=-1).int()
-        frames = (path >= 0).cumsum(1, dtype=path.dtype).cpu().numpy().ravel()
-        flat = path.cpu().numpy().ravel()
-        spoken = np.flatnonzero(self._spoken[flat])
-        found, rows = flat[spoken], spoken // max(codes.shape[1], 1)
+        tokens, takes_frame = codes // ROLES, codes >= 0
+        is_spoken = takes_frame & (tokens != self._blank) & (tokens != self._delimiter)
+        # Only the few frames of the words' own tokens go to the host.
+        row, column = is_spoken.nonzero(as_tuple=True)
+        picked = [row, codes[row, column].long(), takes_frame.cumsum(1)[row, column]]
+        rows, found, frames = torch.stack(picked).cpu().numpy()
         firsts = np.flatnonzero(found % ROLES == FIRST_TOKEN)
         sizes = np.diff(firsts, append=len(found))
         owners = rows[firsts]
@@ -97,6 +99,6 @@ class Reader:
         kept = texts != ""
 
         confidences = None if posteriors is None else _picked(posteriors, owners)[kept].clip(0, 1)
-        starts, ends = frames[spoken[firsts]] - 1, frames[spoken[firsts + sizes - 1]]
+        starts, ends = frames[firsts] - 1, frames[firsts + sizes - 1]
         counts = np.bincount(owners[kept], minlength=len(codes))
         return Words(texts[kept].tolist(), starts[kept], ends[kept], confidences, free[kept], counts)
