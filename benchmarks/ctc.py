@@ -1,4 +1,8 @@
-"""CTC's loss and alignment, beside PyTorch's, cuDNN's and torchaudio's."""
+"""CTC's loss and alignment, beside PyTorch's, cuDNN's and torchaudio's.
+
+Times are from Python, since the peers cannot be captured. On the CPU the batches are a sixteenth as large,
+on one thread.
+"""
 
 import functools
 import importlib.util
@@ -20,11 +24,18 @@ def with_gradient(loss: Loss, logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def measure_loss(
-    bench: Bench, items: int, frames: int, classes: int, labels: int, dtype: torch.dtype
+    bench: Bench,
+    items: int,
+    frames: int,
+    classes: int,
+    labels: int,
+    dtype: torch.dtype = torch.float32,
+    fused: bool = True,
 ) -> None:
     """From logits to their gradient. Each side gets its labels and lengths where it is fastest."""
-    name = f"ctc_loss items={items} frames={frames} classes={classes} labels={labels}"
-    name += "" if dtype == torch.float32 else f" dtype={str(dtype).removeprefix('torch.')}"
+    name = "ctc_loss(logits=True)" if fused else "log_softmax and ctc_loss"
+    name += f", {items} x {frames:,} x {classes:,}, {labels} labels"
+    name += "" if dtype == torch.float32 else f", {str(dtype).removeprefix('torch.')}"
     if not bench.wants(name):
         return
     logits = torch.randn(frames, items, classes, device=bench.device, dtype=dtype, requires_grad=True)
@@ -38,15 +49,13 @@ def measure_loss(
         log_probs = x.log_softmax(2, dtype=torch.promote_types(x.dtype, torch.float32))
         return functional.ctc_loss(log_probs, given, *sizes, reduction="sum")  # type: ignore[arg-type]
 
-    losses: dict[str, Loss] = {
-        "ours": lambda x: graph.ctc_loss(x, targets, lengths, counts, reduction="sum", logits=True),
-        "ours_after_log_softmax": lambda x: graph.ctc_loss(
-            x.log_softmax(2), targets, *sizes, reduction="sum"
-        ),
-        "pytorch": theirs,
-    }
+    def ours(x: Tensor) -> Tensor:
+        scores = x if fused else x.log_softmax(2)
+        return graph.ctc_loss(scores, targets, lengths, counts, reduction="sum", logits=fused)
+
+    losses: dict[str, Loss] = {"ours": ours, "PyTorch": theirs}
     if bench.on_gpu:
-        losses["cudnn"] = functools.partial(theirs, given=joined)
+        losses["cuDNN"] = functools.partial(theirs, given=joined)
     calls = {key: functools.partial(with_gradient, loss, logits) for key, loss in losses.items()}
     exact = with_gradient(theirs, logits.detach().double().requires_grad_())
     for actual, expected in zip(calls["ours"](), exact, strict=True):
@@ -54,15 +63,16 @@ def measure_loss(
     del exact
     figures: dict[str, float] = {f"{key}_us": bench.time(call) for key, call in calls.items()}
     if bench.on_gpu:
-        figures["ours_replayed_us"] = bench.time(calls["ours"], graph=True)
-        figures |= {f"{key}_bytes": peak_bytes(calls[key]) for key in ("ours", "pytorch", "cudnn")}
+        fastest = min(("PyTorch", "cuDNN"), key=lambda key: figures[f"{key}_us"])
+        figures["ours_peak_mb"] = peak_bytes(calls["ours"]) / 1e6
+        figures["fastest_rival_peak_mb"] = peak_bytes(calls[fastest]) / 1e6
     bench.record(name, calls["ours"], **figures)
 
 
 def measure_alignment(
     bench: Bench, items: int, frames: int, classes: int, labels: int, rival: bool = True
 ) -> None:
-    name = f"ctc_align items={items} frames={frames} classes={classes} labels={labels}"
+    name = f"ctc_align, {items} x {frames:,} x {classes:,}, {labels:,} labels"
     if not bench.wants(name):
         return
     log_probs = torch.randn(items, frames, classes, device=bench.device).log_softmax(2)
@@ -74,7 +84,7 @@ def measure_alignment(
     check(name, log_probs.double().gather(2, found.path[:, :, None]).sum((1, 2)), found.score, 1e-6)
     figures: dict[str, float] = {"ours_us": bench.time(ours)}
     if bench.on_gpu:
-        figures["ours_bytes"] = peak_bytes(ours)
+        figures["ours_peak_mb"] = peak_bytes(ours) / 1e6
     if rival and importlib.util.find_spec("torchaudio"):
         one = importlib.import_module("torchaudio.functional").forced_align
 
@@ -88,9 +98,11 @@ def measure_alignment(
 
 def run(bench: Bench) -> None:
     fewer = 1 if bench.on_gpu else 16
-    measure_loss(bench, 64 // fewer, 1000, 500, 200, torch.float32)
-    measure_loss(bench, 32 // fewer, 400, 5000, 80, torch.float32)
-    measure_loss(bench, 32 // fewer, 800, 32, 250, torch.float32)
+    if not bench.on_gpu:
+        torch.set_num_threads(1)
+    for items, frames, classes, labels in [(64, 1000, 500, 200), (32, 400, 5000, 80), (32, 800, 32, 250)]:
+        for fused in (True, False):
+            measure_loss(bench, items // fewer, frames, classes, labels, fused=fused)
     measure_alignment(bench, 64 // fewer, 1000, 500, 200)
     measure_alignment(bench, 1, 30_000, 500, 8000)
     if bench.on_gpu:

@@ -1,6 +1,7 @@
 """The CTC loss against PyTorch's, a float64 reference and worked examples."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -81,6 +82,21 @@ def test_it_replaces_pytorchs(device, reduction, blank):
         for actual, value in zip(with_gradient(loss, scores), wanted, strict=True):
             assert_near(actual, value, 1e-11)
     assert graph.ctc_loss(scores, *others, blank, reduction).max() == math.inf
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_batches_beside_pytorch(device, seed):
+    rng = random.Random(seed)
+    classes, frames, most = rng.choice([2, 3, 30, 513]), rng.randrange(1, 90), rng.randrange(1, 70)
+    blank = rng.randrange(classes)
+    targets = (torch.randint(1, classes, (4, most)) + blank) % classes
+    others = targets, torch.randint(1, frames + 1, (4,)), torch.randint(most + 1, (4,)), blank, "none", True
+    x = (3 * torch.randn(frames, 4, classes)).double().requires_grad_()
+    wanted = with_gradient(functional.ctc_loss(x.log_softmax(2), *others), x)
+    scores = x.detach().to(device, torch.float32).requires_grad_()
+    found = with_gradient(graph.ctc_loss(scores, *others, logits=True), scores)
+    for actual, value in zip(found, wanted, strict=True):
+        assert_near(actual, value, 5e-5)
 
 
 def test_every_form_of_the_arguments(device):

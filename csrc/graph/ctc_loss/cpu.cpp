@@ -8,27 +8,86 @@
 namespace torchext::graph::ctc {
 namespace {
 
+// Numbers in two arrays, so that loops over them vectorise.
+class Numbers {
+ public:
+  explicit Numbers(int32_t count)
+      : mantissas_(count, Number{}.mantissa), exponents_(count, Number{}.exponent) {}
+
+  Number operator[](int64_t i) const { return {mantissas_[i], exponents_[i]}; }
+  void set(int64_t i, const Number& number) {
+    mantissas_[i] = number.mantissa;
+    exponents_[i] = number.exponent;
+  }
+
+ private:
+  std::vector<double> mantissas_;
+  std::vector<int32_t> exponents_;
+};
+
+// A frame's scores of the columns' labels, less `shift`. It also asks the cache for those of a later frame.
+template <class Real>
+void gather(const Reals& scores, int32_t item, int32_t t, int32_t later, const std::vector<int64_t>& offsets,
+            Real shift, Real* to) {
+  dispatch_floating(scores.dtype, [&]<class T>() {
+    if constexpr (std::is_same_v<Wide<T>, Real>) {
+      const T* row = scores.at<const T>(item, t);
+      const T* later_row = scores.at<const T>(item, later);
+      for (const int64_t offset : offsets) {
+        __builtin_prefetch(later_row + offset);
+        *to++ = static_cast<Real>(row[offset]) - shift;
+      }
+    }
+  });
+}
+
 template <class Real>
 void run_sweep(const Sums& sums, int64_t task) {
-  Sweep<Real> sweep(sums, task);
+  constexpr int32_t kAhead = 4;
+  const Sweep<Real> sweep(sums, task);
   const int32_t last = sweep.item.labels;
-  std::vector<typename Sweep<Real>::Column> columns;
-  for (int32_t column = 0; column <= last; ++column) columns.push_back(sweep.start(column));
+  const int32_t count = last + 1;
+  // Column c's label is at c + 1, after a zero.
+  Numbers labels(count + 1);
+  Numbers next_labels(count + 1);
+  Numbers blanks(count);
+  Numbers entering(count);
+  std::vector<int32_t> may_skip(count);
+  std::vector<int64_t> offsets(count);
+  std::vector<Real> scores(count);
+  for (int32_t c = 0; c < count; ++c) {
+    const Column column = sweep.start(c);
+    blanks.set(c, column.blank);
+    may_skip[c] = column.may_skip ? 1 : 0;
+    offsets[c] = sweep.label(c) * sums.scores.strides[2];
+  }
+  int32_t misfits = 0;
   for (int32_t step = 0; step < sweep.item.frames; ++step) {
     const int32_t t = sweep.frame(step);
-    const Real shift = sums.shift<Real>(sweep.index, t);
-    const auto emission = [&](int32_t label) {
-      return sweep.emission(static_cast<Real>(sums.scores(sweep.index, t, label)) - shift);
-    };
-    const Number of_blank = emission(sums.blank);
-    Number left;
-    for (int32_t column = 0; column <= last; ++column) {
-      const Number before = columns[column].label;
-      sweep.advance(columns[column], left, of_blank, emission(sweep.label(column)));
-      left = before;
+    gather(sums.scores, sweep.index, t, sweep.frame(smaller(step + kAhead, sweep.item.frames - 1)), offsets,
+           sums.shift<Real>(sweep.index, t), scores.data());
+    const Number of_blank = sweep.emission(scores[last]);  // the last column has the blank for a label
+#ifndef __clang__
+#pragma GCC ivdep
+#endif
+    for (int64_t c = 0; c < count; ++c) {
+      Column column{blanks[c], labels[c + 1], may_skip[c] != 0};
+      entering.set(c, column.advance(labels[c], of_blank, sweep.emission(scores[c])));
+      blanks.set(c, column.blank);
+      next_labels.set(c + 1, column.label);
+      misfits |= static_cast<int32_t>(!sweep.fits(scores[c]));
+    }
+    std::swap(labels, next_labels);
+    uint64_t* kept = sweep.kept(step, 0);
+    if (kept == nullptr) continue;
+    constexpr int64_t kWords = Number::kWords<Real>;
+    if (sweep.backward) {
+      for (int64_t c = 0; c < last; ++c) entering[c].store<Real>(kept - (c * kWords));
+    } else {
+      for (int64_t c = 0; c < last; ++c) labels[c + 1].store<Real>(kept + (c * kWords));
     }
   }
-  sweep.finish(columns[last].blank + (last > 0 ? columns[last - 1].label : Number{}));
+  sweep.finish(blanks[last] + labels[last], misfits != 0);
 }
 
 // `shares` has a zero for each class, and is left so.

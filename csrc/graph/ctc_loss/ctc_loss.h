@@ -43,6 +43,20 @@ struct Sums : Problem {
   }
 };
 
+struct Column {
+  Number blank, label;
+  bool may_skip = false;
+
+  // Returns the label's value before its score.
+  TORCHEXT_HD Number advance(const Number& left, const Number& of_blank, const Number& of_label) {
+    const Number either = blank + left;
+    const Number entering = label + Number::one_of(may_skip, either, blank);
+    blank = either * of_blank;
+    label = entering * of_label;
+    return entering;
+  }
+};
+
 // One direction of one item. Its steps and columns count in that direction.
 template <class Real>
 class Sweep {
@@ -57,44 +71,29 @@ class Sweep {
   int32_t index;
   bool backward;
   Utterance item;
-  bool is_spoilt = false;  // by NaN, or by a score so large that an exponent could overflow
 
   TORCHEXT_HD int32_t frame(int32_t step) const { return backward ? item.frames - 1 - step : step; }
   TORCHEXT_HD int32_t position(int32_t column) const { return backward ? item.labels - 1 - column : column; }
   TORCHEXT_HD int32_t label(int32_t column) const { return sums_.label(item, position(column)); }
 
-  TORCHEXT_HD Number emission(Real score) {
-    const bool fits = score <= largest_;
-    is_spoilt |= !fits;
-    return Number::exp(fits ? score : Real{0});
-  }
-
-  struct Column {
-    Number blank, label;
-    bool may_skip = false;
-    uint64_t* kept = nullptr;  // where the label's value at the first step goes
-  };
+  // False for NaN, and for a score so large that an exponent could overflow.
+  TORCHEXT_HD bool fits(Real score) const { return score <= largest_; }
+  TORCHEXT_HD Number emission(Real score) const { return Number::exp(choose(fits(score), score, Real{0})); }
 
   TORCHEXT_HD Column start(int32_t column) const {
-    const bool keeps = sums_.values != nullptr && column < item.labels && item.frames > 0;
-    return {column == 0 ? Number::one() : Number{},
-            {},
-            label(column) != label(column - 1),
-            keeps ? sums_.template value<Real>(backward, item, frame(0), position(column)) : nullptr};
+    return {column == 0 ? Number::one() : Number{}, {}, label(column) != label(column - 1)};
   }
 
-  TORCHEXT_HD void advance(Column& own, const Number& left, const Number& of_blank,
-                           const Number& of_label) const {
-    const Number either = own.blank + left;
-    const Number entering = own.label + (own.may_skip ? Number{either} : Number{own.blank});
-    own.blank = either * of_blank;
-    own.label = entering * of_label;
-    if (own.kept == nullptr) return;
-    (backward ? Number{entering} : Number{own.label}).template store<Real>(own.kept);
-    own.kept += (backward ? -int64_t{item.labels} : item.labels) * Number::kWords<Real>;
+  // Where a label's value at a step is kept, if values are. The next step's is kept_step() words on.
+  TORCHEXT_HD uint64_t* kept(int32_t step, int32_t column) const {
+    if (sums_.values == nullptr || column >= item.labels || step >= item.frames) return nullptr;
+    return sums_.template value<Real>(backward, item, frame(step), position(column));
+  }
+  TORCHEXT_HD int64_t kept_step() const {
+    return (backward ? -int64_t{item.labels} : item.labels) * Number::kWords<Real>;
   }
 
-  TORCHEXT_HD void finish(const Number& total) const {
+  TORCHEXT_HD void finish(const Number& total, bool is_spoilt) const {
     if (backward) return;
     double* own = sums_.totals + (2 * int64_t{index});
     own[0] = is_spoilt || item.is_bad ? double{kNaN} : total.mantissa;

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kSweepThreads)
   using Real = Wide<T>;
   __shared__ Neighbours<Number, kSweepThreads> neighbours;
   __shared__ Uninitialized<Number[2]> ends;
-  Sweep<Real> sweep(sums, blockIdx.x);
+  const Sweep<Real> sweep(sums, blockIdx.x);
   const int threads = static_cast<int>(blockDim.x);
   const int thread = static_cast<int>(threadIdx.x);
   const int32_t last = sweep.item.labels;
@@ -28,24 +28,30 @@ __global__ void __launch_bounds__(kSweepThreads)
     return edges + (((2 * int64_t{blockIdx.x}) + (strip % 2)) * sums.frames());
   };
 
+  bool is_spoilt = false;
   for (int strip = 0; strip * threads <= last; ++strip) {
     const int32_t column = (strip * threads) + thread;
     const Number* from_left = thread == 0 && strip > 0 ? edge(strip - 1) : nullptr;
     Number* to_right = thread == threads - 1 && column < last ? edge(strip) : nullptr;
-    auto own = sweep.start(column);
+    Column own = sweep.start(column);
+    uint64_t* kept = sweep.kept(0, column);
     neighbours.cross<T>(
         sums, stretch, sweep.label(column), own.label, Number{},
         [&](int32_t t) { return sums.shift<Real>(sweep.index, t); },
         [&](int32_t step, Number left, Real of_blank, Real of_label) {
           if (from_left != nullptr) left = from_left[step];
           if (to_right != nullptr) to_right[step] = own.label;
-          sweep.advance(own, left, sweep.emission(of_blank), sweep.emission(of_label));
+          is_spoilt |= !sweep.fits(of_blank) || !sweep.fits(of_label);
+          const Number entering = own.advance(left, sweep.emission(of_blank), sweep.emission(of_label));
+          if (kept == nullptr) return;
+          Number::one_of(sweep.backward, entering, own.label).template store<Real>(kept);
+          kept += sweep.kept_step();
         });
     if (column == last) ends.get()[0] = own.blank;
     if (column == last - 1) ends.get()[1] = own.label;
   }
-  sweep.is_spoilt = __syncthreads_or(sweep.is_spoilt ? 1 : 0) != 0;
-  if (thread == 0) sweep.finish(ends.get()[0] + (last > 0 ? ends.get()[1] : Number{}));
+  is_spoilt = __syncthreads_or(is_spoilt ? 1 : 0) != 0;
+  if (thread == 0) sweep.finish(ends.get()[0] + (last > 0 ? ends.get()[1] : Number{}), is_spoilt);
 }
 
 // A warp takes one row, and gathers the shares of a tile of classes at a time in shared memory.

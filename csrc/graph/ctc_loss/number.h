@@ -23,15 +23,19 @@ struct alignas(16) Number {
 
   TORCHEXT_HD static Number one() { return {1, 0}; }
 
+  TORCHEXT_HD static Number one_of(bool first, const Number& a, const Number& b) {
+    return {choose(first, a.mantissa, b.mantissa), choose(first, a.exponent, b.exponent)};
+  }
+
   // The score is at most kLargestScore. NaN gives zero.
   template <class Real>
   TORCHEXT_HD static Number exp(Real score) {
     constexpr Real kLog2ERest = sizeof(Real) == sizeof(float) ? 1.925963033500011e-8 : 2.0355273740931033e-17;
     const bool counts = score > static_cast<Real>(-2 * kLargestScore);
-    const Real x = counts ? score : Real{0};
+    const Real x = choose(counts, score, Real{0});
     const Real whole = std::rint(x * kLog2E<Real>);
     return {power_of_two(std::fma(x, kLog2ERest, std::fma(x, kLog2E<Real>, -whole))),
-            counts ? static_cast<int32_t>(whole) : kZero};
+            choose(counts, static_cast<int32_t>(whole), kZero)};
   }
 
   // -inf beyond the limit, within which both directions of a sweep keep the same paths.
@@ -49,9 +53,9 @@ struct alignas(16) Number {
 
   TORCHEXT_HD friend Number operator*(const Number& a, const Number& b) {
     const int32_t exponent = a.exponent + b.exponent;
-    Number product = Number{a.mantissa * b.mantissa, exponent < -2 * kLimit ? 0 : exponent}.normalised();
-    if (exponent < -2 * kLimit) product.exponent = kZero;
-    return product;
+    const Number product = Number{a.mantissa * b.mantissa, 0}.normalised();
+    return {product.mantissa,
+            choose(exponent < -2 * kLimit, kZero, larger(exponent, kZero) + product.exponent)};
   }
 
   // With a mantissa from 1 to 2.
