@@ -191,11 +191,13 @@ def ninja_file(toolkit: Toolkit | None) -> str:
     objects = {f"{path}.o": path for path in sources("*.cpp")}
     if toolkit:
         nvcc = toolkit.nvcc
-        device = command(*map(gencode, toolkit.architectures), "-Xcompiler=" + ",".join(host))
+        for_host = "-Xcompiler=" + ",".join(host)
+        device = command(*map(gencode, toolkit.architectures), for_host)
         lines += [
+            f"device = {device}",
             "rule nvcc",
             f"  command = {launcher} {command(nvcc)} {shared} -DUSE_CUDA -x cu --expt-relaxed-constexpr"
-            f" --extended-lambda {device} {os.environ.get('NVCCFLAGS', '')} -MD -MF $out.d -c $in -o $out",
+            f" --extended-lambda $device {os.environ.get('NVCCFLAGS', '')} -MD -MF $out.d -c $in -o $out",
             "  depfile = $out.d\n  deps = gcc\n  description = nvcc $in",
             # An empty stand-in records the dependency even where PyTorch is a CPU build.
             f"rule stand_in\n  command = {cxx} -shared -Wl,-soname,$out -x c++ /dev/null -o $out",
@@ -206,7 +208,11 @@ def ninja_file(toolkit: Toolkit | None) -> str:
         passes = sources("*pass.cpp")
         kernels = {f"{path}.cuda.o": path for path in [*sources("*.cu"), *passes]}
         # These come first, because they take longest.
-        lines += [f"build {name}: nvcc {SOURCES / path}" for name, path in kernels.items()]
+        for name, path in kernels.items():
+            lines.append(f"build {name}: nvcc {SOURCES / path}")
+            # wgmma needs the target 9.0a, which every GPU of 9.0 runs, and no other.
+            if path.name == "hopper.cu" and (9, 0) in map(numbers, toolkit.architectures):
+                lines.append(f"  device = {command(gencode('9.0a'), '-DTORCHEXT_HOPPER', for_host)}")
         bindings = [name for name, path in objects.items() if not is_for_host(path) and path not in passes]
         lines.append(f"build cuda.so: link_cuda {' '.join([*bindings, *kernels])} | libtorch_cuda.so")
     lines += [f"build {name}: cxx {SOURCES / path}" for name, path in objects.items()]

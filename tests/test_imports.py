@@ -12,7 +12,7 @@ PYTHON = [
     ["_text", "_files"],
     ["_ops"],
     ["structures"],
-    ["align", "attention", "decode", "graph", "io", "lattice", "matrix"],
+    ["align", "attention", "decode", "graph", "io", "lattice", "matrix", "transducer"],
     ["data", "nn", "plot", "training"],
     ["cli"],
     ["demo"],
@@ -22,7 +22,7 @@ NATIVE = [
     ["math"],
     ["parallel"],
     ["structures"],
-    ["align", "attention", "decode", "graph", "io", "lattice", "matrix"],
+    ["align", "attention", "decode", "graph", "io", "lattice", "matrix", "transducer"],
 ]
 
 

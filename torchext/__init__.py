@@ -1,6 +1,19 @@
 """Kernels for training and decoding sequence models, as PyTorch operators."""
 
-from torchext import align, attention, data, decode, graph, io, lattice, matrix, nn, plot, training
+from torchext import (
+    align,
+    attention,
+    data,
+    decode,
+    graph,
+    io,
+    lattice,
+    matrix,
+    nn,
+    plot,
+    training,
+    transducer,
+)
 from torchext.structures import (
     Alignment,
     FormatError,
@@ -36,4 +49,5 @@ __all__ = [
     "nn",
     "plot",
     "training",
+    "transducer",
 ]

@@ -5,6 +5,7 @@ from torchext.nn._ctc_decoder import CTCDecoder
 from torchext.nn._graph import GraphBuffer, LatticeFreeMMILoss
 from torchext.nn._lattice import MMILoss, MPFELoss, SMBRLoss
 from torchext.nn._matrix import BlockDiagonalLinear, GroupPNorm, Splice
+from torchext.nn._transducer import RNNTLoss, TransducerJoint
 from torchext.nn.attention import AdditiveAttention, LayerNorm
 from torchext.nn.mwer import MWERLoss
 from torchext.structures.transcript import TimedWord, Transcript
@@ -21,8 +22,10 @@ __all__ = [
     "MMILoss",
     "MPFELoss",
     "MWERLoss",
+    "RNNTLoss",
     "SMBRLoss",
     "Splice",
     "TimedWord",
     "Transcript",
+    "TransducerJoint",
 ]

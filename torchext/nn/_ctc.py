@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchext import graph
 from torchext._ops.arguments import REDUCTIONS, choice, integer
+from torchext._ops.help import explained
 
 
 class CTCLoss(torch.nn.Module):
@@ -29,6 +30,7 @@ class CTCLoss(torch.nn.Module):
         self.zero_infinity = zero_infinity
         self.logits = logits
 
+    @explained(graph.ctc_loss)
     def forward(
         self,
         log_probs: Tensor,
@@ -36,7 +38,7 @@ class CTCLoss(torch.nn.Module):
         input_lengths: Tensor | Sequence[int] | int,
         target_lengths: Tensor | Sequence[int] | int,
     ) -> Tensor:
-        """The loss of `log_probs` `[T, B, V]`, given `targets` `[B, U]` or joined, and both lengths `[B]`."""
+        """The CTC loss."""
         options = self.blank, self.reduction, self.zero_infinity
         return graph.ctc_loss(log_probs, targets, input_lengths, target_lengths, *options, logits=self.logits)
 
