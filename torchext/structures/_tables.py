@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchext._ops import host_operator
+from torchext._ops.library import constants
 from torchext.structures._batch import SIZE_BIAS, Batch, Labels
 from torchext.structures._record import Record
 
@@ -68,7 +69,7 @@ class Ends(NamedTuple):
 
 
 TENSOR_COUNT = len(LatticeTensors._fields)
-_BLOCK_BYTES = 16
+(_BLOCK_BYTES,) = constants("lattice_block_bytes")
 
 
 def size(carrier: Tensor) -> int:

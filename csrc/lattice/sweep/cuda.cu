@@ -4,18 +4,52 @@
 //  - The block is several teams of kRoundLanes threads, which take the rounds in turn. While the others
 //    compute, a team finds its next round's nodes and loads their arcs, none of which depends on the
 //    recursion.
+#include <numbers>
+
 #include "core/cuda.cuh"
 #include "lattice/sweep/sweep.h"
 
 namespace torchext::lattice {
 namespace {
 
-// A turn has four stages: fetch the arc ranges, fetch the arcs, decode them, compute.
-constexpr int kTeams = 4;
+// A turn has three stages: fetch the arcs; decode them, and fetch the next turn's arc ranges; compute.
+constexpr int kTeams = 3;
+// A stage is too short for a trip to memory, so what lies this many arcs or nodes ahead is asked into L2.
+constexpr uint32_t kAhead = kArcsPerLane * kRoundLanes;
 // Arcs in decoders' lattices seldom reach further back than this many nodes.
 constexpr int kWindow = 2048;
 // A team reads older nodes while the round before its own is computed, so that round must be in the window.
 static_assert(kWindow >= 2 * kRoundLanes);
+
+TORCHEXT_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// The library's exp, log and division are slow for a lone warp. The hardware's own are good to 2^-22.
+template <class Exact>
+struct Quick : Exact {
+  using Share = typename Exact::Share;
+
+  TORCHEXT_DEVICE static Share share(const Weight& path, const Weight& peak) {
+    float power = std::numbers::log2e_v<float> * static_cast<float>(path.score - shift_for(peak.score));
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+    if constexpr (std::is_same_v<Share, double>) {
+      return power;
+    } else {
+      return {power, power * path.cost};
+    }
+  }
+  TORCHEXT_DEVICE static Weight finish(const Weight& peak, double sum) {
+    auto bits = static_cast<float>(sum);
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(bits));
+    return {shift_for(peak.score) + (std::numbers::ln2 * bits)};
+  }
+  TORCHEXT_DEVICE static Weight finish(const Weight& peak, const Weight& sum) {
+    float guess = larger(static_cast<float>(sum.score), 1.0F);
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(guess));
+    return {finish(peak, sum.score).score, sum.cost * guess * (2 - (sum.score * guess))};
+  }
+};
 
 struct Round {
   int32_t first_node = 0;
@@ -41,6 +75,7 @@ TORCHEXT_DEVICE Seat take_seat(const Sweep& sweep, const Round& round, int threa
     if (lane >= narrow_begin) return lane < shape.lanes() ? 1 : 0;
     return lane < medium_begin ? kWideLanes : kMediumLanes;
   };
+  if ((thread & -kWarpSize) >= shape.lanes()) return {};
   // The round overwrites up to kRoundLanes of the window's oldest entries while it reads.
   constexpr int kKept = kWindow - kRoundLanes;
   const auto first_node = static_cast<int32_t>(static_cast<uint32_t>(round.first_node) + sweep.nodes.begin);
@@ -56,6 +91,24 @@ TORCHEXT_DEVICE Seat take_seat(const Sweep& sweep, const Round& round, int threa
   seat.stored[0] = sweep.arc_ends.fetch(own - 1);
   seat.stored[1] = sweep.arc_ends.fetch(own);
   return seat;
+}
+
+TORCHEXT_DEVICE void prefetch_arc(const SweepParams& p, const Sweep& sweep, uint32_t arc) {
+  if (arc < static_cast<uint32_t>(sweep.arcs.end)) prefetch(p.arcs.arcs.data + arc);
+}
+
+TORCHEXT_DEVICE void prefetch_arc_end(const Sweep& sweep, uint32_t node) {
+  const Column& ends = sweep.arc_ends;
+  if (node < static_cast<uint32_t>(ends.size)) prefetch(ends.words + (uint64_t{ends.bits} * node / 32));
+}
+
+TORCHEXT_DEVICE void look_ahead(const SweepParams& p, const Sweep& sweep, const Seat& seat) {
+#pragma unroll
+  for (int k = 0; k < kArcsPerLane; ++k) {
+    const uint32_t arc = seat.first_arc + (k * seat.lanes);
+    if (arc < seat.arc_end) prefetch_arc(p, sweep, arc + kAhead);
+  }
+  if (seat.node >= 0) prefetch_arc_end(sweep, seat.node - sweep.nodes.begin + kAhead);
 }
 
 // A stage of its own, so that nothing waits for the loads above.
@@ -126,10 +179,25 @@ TORCHEXT_DEVICE T across_seat(T value, const Seat& seat, const Combine& combine)
 }
 
 template <class Semiring>
+TORCHEXT_DEVICE Weight best_of_seat(const Weight& own, const Seat& seat) {
+#if __CUDA_ARCH__ >= 800
+  if (!std::is_same_v<Semiring, TropicalSemiring> && seat.warp_lanes == kWideLanes) {
+    // Doubles are ordered like their bits, once those of the negative ones are flipped.
+    const int flip = __double2hiint(own.score) >> 31;
+    const int high = __double2hiint(own.score) ^ (flip & 0x7fffffff);
+    const int top = __reduce_max_sync(kAllLanes, high);
+    const auto low = static_cast<uint32_t>(high == top ? __double2loint(own.score) ^ flip : 0);
+    const auto rest = static_cast<int>(__reduce_max_sync(kAllLanes, low));
+    return {__hiloint2double(top ^ ((top >> 31) & 0x7fffffff), rest ^ (top >> 31))};
+  }
+#endif
+  return across_seat(own, seat, [](const Weight& a, const Weight& b) { return Semiring::better(a, b); });
+}
+
+template <class Semiring>
 TORCHEXT_DEVICE Weight sum_node(const SweepParams& p, const Seat& seat, Paths<Semiring>& paths,
                                 const Weight* window) {
   using Share = typename Semiring::Share;
-  const auto better = [](const Weight& a, const Weight& b) { return Semiring::better(a, b); };
   const auto plus = [](const Share& a, const Share& b) { return a + b; };
   constexpr bool kSums = !std::is_same_v<Semiring, TropicalSemiring>;
   Weight peak;
@@ -148,11 +216,11 @@ TORCHEXT_DEVICE Weight sum_node(const SweepParams& p, const Seat& seat, Paths<Se
       }
     };
     peak = paths.best();
-    for_all(seat.first_arc + kWarpArcs, [&] { peak = better(peak, paths.best()); });
-    peak = across_seat(peak, seat, better);
+    for_all(seat.first_arc + kWarpArcs, [&] { peak = Semiring::better(peak, paths.best()); });
+    peak = best_of_seat<Semiring>(peak, seat);
     if constexpr (kSums) for_all(seat.first_arc, [&] { sum = sum + paths.shares(peak); });
   } else {
-    peak = across_seat(paths.best(), seat, better);
+    peak = best_of_seat<Semiring>(paths.best(), seat);
     sum = paths.shares(peak);
   }
   if constexpr (kSums) sum = across_seat(sum, seat, plus);
@@ -179,17 +247,25 @@ __global__ void __launch_bounds__(kTeams* kRoundLanes, 1)
   const auto load_round = [&](int32_t round) {
     return Round{sweep.round_first_nodes[round], sweep.round_shapes[round]};
   };
-  Round upcoming = load_round(team);
+  for (uint32_t i = threadIdx.x; i < kAhead; i += blockDim.x) {
+    prefetch_arc(p, sweep, sweep.arcs.begin + i);
+    prefetch_arc_end(sweep, i);
+  }
+  Seat next = take_seat(sweep, load_round(team), thread);
+  Round upcoming = load_round(kTeams + team);
   // Each team runs one stage behind the one before, and all pass the same number of barriers.
   for (int stage = 0; stage < team; ++stage) next_stage();
   for (int32_t first = 0; first < sweep.round_shapes.size; first += kTeams) {
-    Seat seat = take_seat(sweep, upcoming, thread);
-    upcoming = load_round(first + kTeams + team);
-    next_stage();
+    Seat seat = next;
     Paths<Semiring> paths;
-    find_arcs(sweep, seat, thread);
-    if (seat.warp_lanes > 0) paths.load(p, seat, seat.first_arc);
+    if (seat.warp_lanes > 0) {
+      find_arcs(sweep, seat, thread);
+      paths.load(p, seat, seat.first_arc);
+      look_ahead(p, sweep, seat);
+    }
     next_stage();
+    next = take_seat(sweep, upcoming, thread);
+    upcoming = load_round(first + (2 * kTeams) + team);
     if (seat.warp_lanes > 0) paths.decode(p, seat);
     next_stage();
     if (seat.warp_lanes > 0) {
@@ -208,7 +284,10 @@ __global__ void __launch_bounds__(kTeams* kRoundLanes, 1)
 
 void sweep(const SweepParams& params, Queue queue) {
   dispatch_semiring(params.semiring, params.float64, [&]<class Semiring>(Semiring) {
-    launch(sweep_kernel<Semiring>, {params.count(), kTeams * kRoundLanes}, queue, params);
+    constexpr bool kQuick =
+        std::is_same_v<Semiring, LogSemiring<float>> || std::is_same_v<Semiring, ExpectationSemiring<float>>;
+    auto* kernel = sweep_kernel<std::conditional_t<kQuick, Quick<Semiring>, Semiring>>;
+    launch(kernel, {params.count(), kTeams * kRoundLanes}, queue, params);
   });
 }
 

@@ -17,7 +17,7 @@
 
 namespace torchext::lattice {
 
-// Changes whenever anything in this file does.
+// Changes whenever the meaning of a record's bytes does.
 constexpr int32_t kLayoutVersion = 3;
 
 // The kinds of rows. Kernels keep values for the first few, so a batch knows where each item's rows end.
@@ -217,6 +217,7 @@ class Record {
   TORCHEXT_HD Facts facts() const { return has_header() ? header().facts : Facts{}; }
 
   TORCHEXT_HD Column operator[](Name name) const {
+    if (listed_) return columns_[name];
     if (!has_header()) return {};
     const Encoding code = header().columns[name];
     const uint32_t bits = smaller<uint32_t>(code.bits, 32);
@@ -246,6 +247,11 @@ class Record {
     links.entries.size = static_cast<int32_t>(smaller<int64_t>(links.entries.size, 32 * count_));
     return links;
   }
+
+ protected:
+  // Whether a Directory serves. Testing the pointer would leave both ways in the GPU's code.
+  bool listed_ = false;
+  const Column* columns_ = nullptr;
 
  private:
   const uint32_t* words_;
@@ -292,13 +298,25 @@ struct Batch {
   }
 };
 
+// All of an item's columns and rows. Finding one takes longer than reading from it, so threads share these.
+struct Directory {
+  Column columns[kNameCount];
+  Range rows[kBatchTables];
+};
+
 // An item of a batch.
 class Lattice : public Record {
  public:
   TORCHEXT_HD Lattice(const Batch& batch, int32_t item) : Lattice(batch, item, batch.rows(kBlocks)[item]) {}
+  TORCHEXT_HD Lattice(const Batch& batch, int32_t item, const Directory& directory)
+      : Lattice(batch, item, directory.rows[kBlocks]) {
+    listed_ = true;
+    columns_ = directory.columns;
+    rows_ = directory.rows;
+  }
 
   TORCHEXT_HD int32_t item() const { return item_; }
-  TORCHEXT_HD Range rows(Table table) const { return batch_->rows(table)[item_]; }
+  TORCHEXT_HD Range rows(Table table) const { return listed_ ? rows_[table] : batch_->rows(table)[item_]; }
 
   // Its share of an array that has an entry for each of the batch's rows, or is empty.
   template <class T>
@@ -315,6 +333,10 @@ class Lattice : public Record {
   TORCHEXT_HD Links cell_pieces() const {
     return aligned(links(kCellHolderEnd, kHolderPiece), batch_->holder_pieces, kHolders);
   }
+  // Then the passes skip that layer.
+  TORCHEXT_HD bool pieces_are_cells() const {
+    return batch_->piece_scores.size == 0 && (*this)[kSlotCell].step != 0;
+  }
 
  private:
   TORCHEXT_HD Lattice(const Batch& batch, int32_t item, const Range& blocks)
@@ -328,6 +350,7 @@ class Lattice : public Record {
 
   const Batch* batch_;
   int32_t item_;
+  const Range* rows_ = nullptr;
 };
 
 }  // namespace torchext::lattice

@@ -3,6 +3,10 @@
 #include <algorithm>
 #include <array>
 
+#include "core/constants.h"
+
+TORCHEXT_CONSTANT(lattice_block_bytes, torchext::lattice::kBlockWords * sizeof(uint32_t));
+
 namespace torchext::lattice {
 
 Batch view_batch(const Call& call, std::span<const Tensor> tensors, const char* name) {

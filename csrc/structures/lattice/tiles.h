@@ -73,8 +73,7 @@ struct Tile {
 };
 
 // Item b's tiles are numbered from (its first row / kRows) + b on, which leaves each item enough of them.
-template <class Step>
-TORCHEXT_DEVICE void run_tile(const Batch& batch, Table table, const Step& step, int64_t tile) {
+TORCHEXT_DEVICE int32_t item_of_tile(const Batch& batch, Table table, int64_t tile) {
   const Lists rows = batch.rows(table);
   int32_t item = 0;
   for (int32_t count = batch.items; count > 1;) {
@@ -84,18 +83,42 @@ TORCHEXT_DEVICE void run_tile(const Batch& batch, Table table, const Step& step,
     }
     count -= half;
   }
-  const Range own = rows[item];
+  return item;
+}
+
+constexpr int kDirectoryEntries = int{kNameCount} + int{kBatchTables};
+
+TORCHEXT_DEVICE void look_up(const Batch& batch, int32_t item, int entry, Directory& directory) {
+  if (entry < kNameCount) {
+    directory.columns[entry] = Lattice(batch, item)[static_cast<Name>(entry)];
+  } else {
+    directory.rows[entry - kNameCount] = batch.rows(static_cast<Table>(entry - kNameCount))[item];
+  }
+}
+
+template <class Step>
+TORCHEXT_DEVICE void run_tile(const Lattice& lattice, Table table, const Step& step, int64_t tile) {
+  const int32_t item = lattice.item();
+  const Range own = lattice.rows(table);
   const int64_t first = (tile - (own.begin / Tile::kRows) - item) * Tile::kRows;
   if (!in_range(first, own.size())) return;
   const auto begin = static_cast<int32_t>(first);
-  step(Lattice(batch, item), Tile{{begin, begin + smaller(own.size() - begin, int32_t{Tile::kRows})}});
+  step(lattice, Tile{{begin, begin + smaller(own.size() - begin, int32_t{Tile::kRows})}});
 }
 
 #ifdef __CUDACC__
 template <class Step>
 __global__ void __launch_bounds__(Tile::kRows)
     tiles_kernel(const __grid_constant__ Batch batch, Table table, const __grid_constant__ Step step) {
-  run_tile(batch, table, step, blockIdx.x);
+  __shared__ Uninitialized<Directory> directory;
+  __shared__ int32_t item;
+  if (const auto entry = static_cast<int>(threadIdx.x); entry < kDirectoryEntries) {
+    const int32_t found = item_of_tile(batch, table, blockIdx.x);
+    look_up(batch, found, entry, directory.get());
+    if (entry == 0) item = found;
+  }
+  __syncthreads();
+  run_tile(Lattice(batch, item, directory.get()), table, step, blockIdx.x);
 }
 #endif
 
@@ -110,7 +133,12 @@ void for_tiles(const Batch& batch, Table table, [[maybe_unused]] Queue queue, co
   parallel_for(tiles, rows <= Tile::kRows ? tiles : 1, [&](int64_t begin, int64_t end) {
     with_fast_shifts([&] {
       const Step own = step;  // which no store can alias
-      for (int64_t tile = begin; tile < end; ++tile) run_tile(batch, table, own, tile);
+      Directory directory;
+      for (int64_t tile = begin; tile < end; ++tile) {
+        const int32_t item = item_of_tile(batch, table, tile);
+        for (int entry = 0; entry < kDirectoryEntries; ++entry) look_up(batch, item, entry, directory);
+        run_tile(Lattice(batch, item, directory), table, own, tile);
+      }
     });
   });
 #endif
