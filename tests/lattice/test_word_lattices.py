@@ -293,3 +293,11 @@ def test_realigning_the_reference_gives_hvites_states(data, device):
     reference_lattice = dict(io.read_mlf_lattices(folder / "states-and-models.mlf", cards.hmms))[cards.key]
     aligned = lattice.align_edges(cards.x, batch_of([reference_lattice], cards.hmms, device))
     assert lattice.best_path(cards.x, aligned).pdfs.tolist() == cards.targets.pdfs.tolist()
+
+
+def test_a_huge_mask_on_a_frame_leaves_no_path_rather_than_wrong_states(device):
+    words = batch_of([WordLattice.from_edges([0], [1], [[("a", 4)]], [0.0])], EXAMPLE_HMMS, device)
+    x = torch.tensor([[[0, -9], [-9, 0], [-9, 0], [-9, 0]]], device=device).repeat(1, 1, 2).float()
+    assert lattice.best_path(x, lattice.align_edges(x, words)).pdfs.tolist() == [[0, 1, 1, 1]]
+    masked = x.index_fill(1, torch.tensor([0], device=device), -1e20)
+    assert lattice.best_path(x, lattice.align_edges(masked, words)).score.tolist() == [-math.inf]

@@ -117,6 +117,8 @@ TORCHEXT_HD double walk(Search search, const Note& pick) {
   for (int32_t t = unit.frames - 1; t >= 0; --t) {
     const Choice choice = search.before(t, next);
     if (!(choice.score > -kInfinity)) return choice.score;  // only ever at the exit
+    // Beside a huge mask, float64 no longer tells the other frames' states apart.
+    if (next == unit.states && choice.score < -kLargestTotal) return -kInfinity;
     pick(t, choice.state);
     score += unit.move(choice.state, next);
     next = choice.state;
