@@ -98,7 +98,7 @@ def test_every_public_operator_has_a_case():
         if name.startswith("torchext::")
     ]
     assert sorted(name for name in names if not name.startswith("_")) == sorted(
-        case.operator for case in CASES
+        {case.operator for case in CASES}
     )
 
 

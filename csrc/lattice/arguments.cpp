@@ -53,19 +53,29 @@ void require_fit(const Batch& batch, const int64_t (&sizes)[3], const char* name
           sizes[0], " * ", sizes[1]);
 }
 
+Batch view_numerators(const Call& call, const TensorList& numerators, const Batch& batch) {
+  if (numerators.empty()) return {};
+  const Batch own = view_batch(call, numerators, "targets");
+  require(own.items == batch.items, "targets: expected ", batch.items,
+          " numerators, one for each lattice, got ", own.items);
+  return own;
+}
+
 Scoring view_scoring(const Call& call, const Batch& batch, const OptionalTensor& scores,
                      const OptionalTensor& log_prior, const OptionalTensor& edge_scores,
                      double acoustic_scale, double graph_scale, double word_penalty) {
-  const Scoring scoring{call.reals(scores, "scores", 3, "[B, T, V]"),
+  const bool by_cell = scores && scores->dim() == 1;
+  const Scoring scoring{call.reals(scores, "scores", by_cell ? 1 : 3, "[B, T, V]"),
                         call.reals(log_prior, "log_prior", 1, "[V]"),
                         call.reals(edge_scores, "edge_scores", 1, "[E]"),
                         acoustic_scale,
                         graph_scale,
-                        word_penalty};
-  if (scores) require_fit(batch, scoring.scores.sizes, "scores");
+                        word_penalty,
+                        by_cell};
+  if (scores && !by_cell) require_fit(batch, scoring.scores.sizes, "scores");
   if (log_prior) {
     require(scores.has_value(), "log_prior: expected None, because the stored scores are not kept by pdf");
-    Call::require_shape(*log_prior, "log_prior", {scoring.scores.sizes[2]});
+    if (!by_cell) Call::require_shape(*log_prior, "log_prior", {scoring.scores.sizes[2]});
   }
   if (edge_scores) Call::require_shape(*edge_scores, "edge_scores", {batch.totals[kEdges]});
   require_finite(acoustic_scale, "acoustic_scale");
@@ -74,11 +84,14 @@ Scoring view_scoring(const Call& call, const Batch& batch, const OptionalTensor&
   return scoring;
 }
 
-Targets view_targets(const Call& call, const Batch& batch, const Scoring& scoring,
-                     const OptionalTensor& pdfs) {
+Targets view_targets(const Call& call, const Batch& batch, const Scoring& scoring, const OptionalTensor& pdfs,
+                     int64_t num_pdfs) {
   if (!pdfs) return {};
   require(scoring.scores.given, "scores: expected a [B, T, V] tensor, got None");
-  const Targets targets{call.indices(pdfs, "targets", 2, "[B, T]"), scoring.scores.sizes[2], false, {}};
+  const Targets targets{call.indices(pdfs, "targets", 2, "[B, T]"),
+                        scoring.by_cell ? larger<int64_t>(num_pdfs, 0) : scoring.scores.sizes[2],
+                        false,
+                        {}};
   require_fit(batch, {targets.pdfs.sizes[0], targets.pdfs.sizes[1], batch.pdf_count}, "targets");
   return targets;
 }
@@ -86,7 +99,7 @@ Targets view_targets(const Call& call, const Batch& batch, const Scoring& scorin
 Reference view_reference(Call& call, const Batch& batch, const Scoring& scoring,
                          const ReferenceArguments& given) {
   Reference reference{
-      .targets = view_targets(call, batch, scoring, given.pdfs),
+      .targets = view_targets(call, batch, scoring, given.pdfs, given.num_pdfs),
       .phones = call.indices(given.phones, "the targets' phones", 2, "[B, T]"),
       .classes = call.indices(given.classes, "pdf_classes", 1, "[V]"),
       .silence = phone_set(given.silence_phones),

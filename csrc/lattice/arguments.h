@@ -13,6 +13,10 @@ Call begin_call(const OptionalTensor& scores, const TensorList& lattices);
 // Requires [B, T, V] to cover the batch.
 void require_fit(const Batch& batch, const int64_t (&sizes)[3], const char* name);
 
+// Without tensors, it has no items.
+Batch view_numerators(const Call& call, const TensorList& numerators, const Batch& batch);
+
+// `scores` is [B, T, V], or a Projection's vector.
 Scoring view_scoring(const Call& call, const Batch& batch, const OptionalTensor& scores,
                      const OptionalTensor& log_prior, const OptionalTensor& edge_scores,
                      double acoustic_scale, double graph_scale, double word_penalty);
@@ -28,10 +32,11 @@ struct ReferenceArguments {
   int64_t boost_unit = 0;
   double boost = 0;
   double max_silence = 0;
+  int64_t num_pdfs = 0;  // V, which scores that are kept by cell do not tell
 };
 
-Targets view_targets(const Call& call, const Batch& batch, const Scoring& scoring,
-                     const OptionalTensor& pdfs);
+Targets view_targets(const Call& call, const Batch& batch, const Scoring& scoring, const OptionalTensor& pdfs,
+                     int64_t num_pdfs);
 Reference view_reference(Call& call, const Batch& batch, const Scoring& scoring,
                          const ReferenceArguments& given);
 

@@ -19,7 +19,8 @@ struct CellValues {
 
   TORCHEXT_HD Range cells(int32_t frame) const { return Lists{frame_ends, pdfs.size}[frame]; }
 
-  TORCHEXT_HD double find(const Range& cells, int64_t pdf) const {
+  // The first of the cells that has the pdf, or -1.
+  TORCHEXT_HD int32_t position(const Range& cells, int64_t pdf) const {
     int32_t low = cells.begin;
     for (int32_t high = cells.end; low < high;) {
       const int32_t middle = low + ((high - low) / 2);
@@ -29,8 +30,9 @@ struct CellValues {
         high = middle;
       }
     }
-    return low < cells.end && pdfs[low] == pdf ? values[low] : 0.0;
+    return low < cells.end && pdfs[low] == pdf ? low : -1;
   }
+  TORCHEXT_HD double find(const Range& cells, int64_t pdf) const { return values[position(cells, pdf)]; }
 };
 
 }  // namespace torchext::lattice

@@ -9,21 +9,31 @@ namespace {
 [[maybe_unused]] constexpr int32_t kCellsAhead = 32;
 
 // Empty when the stored scores stand in.
-Array<const Weight> gather_pieces(Workspace& work, const Batch& batch, const Scoring& scoring,
-                                  const Reference& reference, Array<const double> transitions) {
+struct Pieces {
+  Array<const Weight> cells;
+  Array<const Weight> sums;
+
+  TORCHEXT_HD Array<const Weight> of(const Lattice& lattice) const {
+    return lattice.pieces_are_cells() ? lattice.part(cells, kCells) : lattice.part(sums, kPieces);
+  }
+};
+
+Pieces gather_pieces(Workspace& work, const Batch& batch, const Scoring& scoring, const Reference& reference,
+                     Array<const double> transitions) {
   if (!scoring.scores.given) return {};
   const Array<const Weight> cells = gather_cells(work, batch, scoring, reference);
   const Array<Weight> pieces = work.scratch<Weight>(batch.totals[kPieces]);
   const double scale = scoring.acoustic_scale;
   for_tiles(
       batch, kPieces, work.queue(), TORCHEXT_LAMBDA(const Lattice& lattice, const Tile& tile) {
+        if (lattice.pieces_are_cells()) return;
         const Array<Weight> weights = lattice.part(pieces, kPieces);
         const Array<const double> moves = lattice.part(transitions, kPieces);
         tile.sum(lattice.piece_cells(), lattice.part(cells, kCells), [&](int32_t piece, const Weight& sum) {
           weights.set(piece, {sum.score + scaled(scale, moves[piece]), sum.cost});
         });
       });
-  return pieces;
+  return {cells, pieces};
 }
 
 }  // namespace
@@ -37,6 +47,7 @@ Array<const Weight> gather_cells(Workspace& work, const Batch& batch, const Scor
       batch, kCells, work.queue(), TORCHEXT_LAMBDA(const Lattice& lattice, const Tile& tile) {
         const int32_t item = lattice.item();
         const int32_t length = lattice.rows(kFrames).size();
+        const int32_t first_cell = lattice.rows(kCells).begin;
         const Column frames = lattice[kCellFrame];
         const Column pdfs = lattice[kCellPdf];
         const Column phones = lattice[kCellPhone];
@@ -50,9 +61,10 @@ Array<const Weight> gather_cells(Workspace& work, const Batch& batch, const Scor
 #endif
           const int32_t t = frames[cell];
           const int32_t pdf = pdfs[cell];
-          const double score = scoring.acoustic(item, t, pdf);
+          const double score = scoring.acoustic(item, t, pdf, first_cell + cell);
           const auto verdict = reference.judge(item, t, length, pdf, phones[cell]);
-          weights.set(cell, {score + (scoring.graph_scale * verdict.boost), verdict.correct ? 1.0 : 0.0});
+          weights.set(cell,
+                      {score + scaled(scoring.graph_scale, verdict.boost), verdict.correct ? 1.0 : 0.0});
         });
       });
   return cells;
@@ -65,7 +77,7 @@ void gather_edges(Workspace& work, const Batch& batch, const Scoring& scoring, b
   for_tiles(
       batch, kEdges, work.queue(), TORCHEXT_LAMBDA(const Lattice& lattice, const Tile& tile) {
         const Array<double> own = lattice.part(sums, kEdges);
-        tile.sum(lattice.edge_pieces(), lattice.part(pieces, kPieces),
+        tile.sum(lattice.edge_pieces(), pieces.of(lattice),
                  [&](int32_t edge, const Weight& sum) { own.set(edge, sum.score); });
       });
   if (!transitions && batch.piece_scores.size > 0) mask_impossible(work, batch, sums, sums);
@@ -79,12 +91,12 @@ SweepParams sweep_batch(Workspace& work, const Batch& batch, const Scoring& scor
   // Each edge's whole score is written where the two sweeps will come across it.
   for_tiles(
       batch, kEdges, work.queue(), TORCHEXT_LAMBDA(const Lattice& lattice, const Tile& tile) {
-        const int32_t first_edge = lattice.rows(kEdges).begin;
-        const ArcWriter forward(lattice, kForward, arcs);
-        const ArcWriter backward(lattice, kBackward, arcs);
-        const ScoreColumn graph_scores = lattice.scores(kGraphScore);
         const Links links = scoring.scores.given ? lattice.edge_pieces() : Links{};
-        tile.sum(links, lattice.part(pieces, kPieces), [&](int32_t edge, const Weight& sum) {
+        tile.sum(links, pieces.of(lattice), [&](int32_t edge, const Weight& sum) {
+          const int32_t first_edge = lattice.rows(kEdges).begin;
+          const ArcWriter forward(lattice, kForward, arcs);
+          const ArcWriter backward(lattice, kBackward, arcs);
+          const ScoreColumn graph_scores = lattice.scores(kGraphScore);
           const ArcWriter::Place onward = forward.place(edge);
           const ArcWriter::Place back = backward.place(edge);
           double score = sum.score + scaled(scoring.graph_scale, graph_scores[edge]);
@@ -151,26 +163,28 @@ void spread_to_cells(Workspace& work, const Batch& batch, Array<const double> ed
   const Array<double> pieces = work.scratch<double>(batch.totals[kPieces]);
   for_tiles(
       batch, kPieces, work.queue(), TORCHEXT_LAMBDA(const Lattice& lattice, const Tile& tile) {
+        if (lattice.pieces_are_cells()) return;
         const Array<double> own = lattice.part(pieces, kPieces);
         tile.sum(lattice.piece_edges(), lattice.part(edges, kEdges),
                  [&](int32_t piece, double sum) { own.set(piece, sum); });
       });
   for_tiles(
       batch, kCells, work.queue(), TORCHEXT_LAMBDA(const Lattice& lattice, const Tile& tile) {
-        const Links holders = lattice.cell_pieces();
-        const Column frames = lattice[kCellFrame];
-        const Column pdfs = lattice[kCellPdf];
+        const bool direct = lattice.pieces_are_cells();
+        const Links holders = direct ? lattice.piece_edges() : lattice.cell_pieces();
+        const Array<const double> values =
+            direct ? lattice.part(edges, kEdges) : lattice.part<const double>(pieces, kPieces);
         const Column joins = lattice[kCellJoinsNext];
-        const int32_t first_cell = lattice.rows(kCells).begin;
-        const Array<int32_t> frame_ends = lattice.part(cells.frame_ends, kFrames);
         const auto finish = [&](int32_t cell, double sum) {
+          const Column frames = lattice[kCellFrame];
+          const int32_t first_cell = lattice.rows(kCells).begin;
+          const Array<int32_t> frame_ends = lattice.part(cells.frame_ends, kFrames);
           const int32_t frame = frames[cell];
           // Every frame has a cell, and its last knows where they end.
           if (frames.get(cell + 1, -1) != frame) frame_ends.set(frame, first_cell + cell + 1);
-          cells.pdfs.set(first_cell + cell, pdfs[cell]);
+          cells.pdfs.set(first_cell + cell, lattice[kCellPdf][cell]);
           cells.values.set(first_cell + cell, sum);
         };
-        if (joins.bits == 0) return tile.sum(holders, lattice.part(pieces, kPieces), finish);
         // Cells that differ only in their phone are one entry of the scores, so each gets their sum.
         const auto entries = [&](int32_t cell) {
           int32_t first = cell;
@@ -179,7 +193,7 @@ void spread_to_cells(Workspace& work, const Batch& batch, Array<const double> ed
           while (joins[last] != 0) ++last;
           return holders.span(first, last);
         };
-        tile.sum(entries, holders.entries, lattice.part(pieces, kPieces), finish);
+        tile.sum(entries, holders.entries, values, finish);
       });
 }
 

@@ -31,6 +31,9 @@ struct Targets {
   bool whole = false;  // whether only padding may follow a lattice's last frame
   FaultLog faults;
 
+  // Of every frame of a row that is all padding, as best_path gives an item without a path.
+  static constexpr int64_t kAbsent = -2;
+
   // -1 for a pdf that is out of range, or that should have been the last of `length` and is not.
   TORCHEXT_HD int64_t pdf(int32_t item, int32_t t, int32_t length = -1) const {
     if (!in_range(t, pdfs.sizes[1])) return -1;
@@ -39,8 +42,9 @@ struct Targets {
       return -1;
     }
     const int64_t value = pdfs(item, t);
-    if (in_range(value, pdf_count)) return value;
-    faults.report(kBadTarget, item, t, value);
+    const bool absent = pdfs(item, 0) == kPadding;
+    if (absent ? value == kPadding : in_range(value, pdf_count)) return absent ? kAbsent : value;
+    faults.report(kBadTarget, item, absent ? 0 : t, absent ? kPadding : value);
     return -1;
   }
 };
@@ -57,13 +61,14 @@ struct Reference {
   double max_silence = 0;
 
   struct Verdict {
-    double boost = 0;  // NaN where the target is bad
+    double boost = 0;  // NaN where the target is bad, and -inf where it is absent
     bool correct = false;
   };
 
   TORCHEXT_HD Verdict judge(int32_t item, int32_t t, int32_t length, int32_t pdf, int32_t phone) const {
     if (accuracy_unit == Unit::kNothing && boost_unit == Unit::kNothing) return {};
     const int64_t target_pdf = targets.pdf(item, t, length);
+    if (target_pdf == Targets::kAbsent) return {-kInfinity, false};
     if (target_pdf < 0 || !in_range(pdf, targets.pdf_count)) return {kNaN, false};
     if (phone < 0) return {boost, false};  // on a word lattice's edge that is one silence model
 

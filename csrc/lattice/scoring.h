@@ -13,11 +13,16 @@ struct Scoring {
   double acoustic_scale = 1;
   double graph_scale = 1;
   double word_penalty = 0;
+  // Then `scores` is a vector, as projection.h lists it, and the batch's cells begin at `first_entry`.
+  bool by_cell = false;
+  int64_t first_entry = 0;
 
-  // NaN outside the scores, which only damaged tables lead to.
-  TORCHEXT_HD double acoustic(int32_t item, int32_t t, int64_t pdf) const {
-    if (!in_range(t, scores.sizes[1]) || !in_range(pdf, scores.sizes[2])) return kNaN;
-    const double score = scores(item, t, pdf);
+  // Of a (frame, pdf) that is also the batch's `entry`. NaN outside the scores, where only damage leads.
+  TORCHEXT_HD double acoustic(int32_t item, int32_t t, int64_t pdf, int64_t entry) const {
+    const bool inside = by_cell ? in_range(first_entry + entry, scores.sizes[0])
+                                : in_range(t, scores.sizes[1]) && in_range(pdf, scores.sizes[2]);
+    if (!inside || (log_prior.given && !in_range(pdf, log_prior.sizes[0]))) return kNaN;
+    const double score = scores(by_cell ? first_entry + entry : item, t, pdf);
     const double prior = log_prior.given ? log_prior(pdf) : 0.0;
     // A pdf that was never counted is ruled out, whether its prior says so by -inf or by a huge mask.
     if (score == -kInfinity || std::fabs(prior) > kLargestTotal) return -kInfinity;

@@ -1,5 +1,6 @@
 """The lattice operators, for test_promises.py."""
 
+import dataclasses
 import functools
 
 import torch
@@ -153,6 +154,27 @@ def loss_cases(name, make, overload="", **options):
     ]
 
 
+def projected(of, **changes):
+    """The same case, with its scores as the input of an output layer."""
+
+    def make(ids):
+        generator = torch.Generator().manual_seed(0)
+        weight, bias = (torch.randn(WIDTH, *rest, generator=generator).double() / 4 for rest in ([WIDTH], []))
+        inputs = of.make(ids) | changes
+        return inputs | {"weight": weight, "bias": bias}
+
+    def function(scores, weight, bias, **inputs):
+        return of.function(lattice.Projection(scores, weight, bias), **inputs)
+
+    return dataclasses.replace(
+        of,
+        make=make,
+        function=function,
+        differentiable=("weight", "bias", "scores"),
+        narrowed=("scores", "weight", "bias"),
+    )
+
+
 CASES = [
     case("log_partition", scoring),
     case("edge_posteriors", scoring, item_of=edges_of),
@@ -171,4 +193,10 @@ CASES = [
     ),
     *loss_cases("smbr_loss", losing, spoil=spoil),
     *loss_cases("mpfe_loss", losing, spoil=spoil),
+]
+_PLAIN = {entry.operator.removeprefix("lattice_"): entry for entry in CASES}
+CASES += [
+    projected(_PLAIN["best_path"]),
+    projected(_PLAIN["mmi_loss"], ce_weight=0.0),
+    projected(_PLAIN["smbr_loss"], ce_weight=0.0),
 ]

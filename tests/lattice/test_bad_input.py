@@ -52,7 +52,9 @@ def test_bad_arguments(sample, change, message):
 def test_wrong_types(sample):
     with pytest.raises(TypeError, match="lattices: expected a LatticeBatch, got Lattice"):
         lattice.log_partition(sample.scores, build(sample.items[0]))
-    with pytest.raises(TypeError, match=r"scores: expected a \[B, T, V\] tensor, got NoneType"):
+    with pytest.raises(
+        TypeError, match=r"scores: expected a \[B, T, V\] tensor or a Projection, got NoneType"
+    ):
         lattice.mmi_loss(None, sample.lattices, sample.targets)
     with pytest.raises(
         TypeError, match="targets: expected an Alignment or a tensor of pdfs, got LatticeBatch"

@@ -8,6 +8,7 @@ from torchext.lattice._mbr import MbrResult, mbr_decode
 from torchext.lattice._n_best import NBest, n_best
 from torchext.lattice._oracle import oracle_errors
 from torchext.lattice._posteriors import edge_accuracies, edge_posteriors, posteriors
+from torchext.lattice._projection import Projection
 from torchext.lattice._total import LossStats, log_partition
 from torchext.structures import (
     Alignment,
@@ -30,6 +31,7 @@ __all__ = [
     "LossStats",
     "MbrResult",
     "NBest",
+    "Projection",
     "WordLattice",
     "WordLatticeBatch",
     "align_edges",

@@ -1,18 +1,20 @@
 """The arguments that all lattice functions share."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchext._ops import help
+from torchext._ops import help, naming_items, publish
 from torchext._ops.arguments import number, optional_tensor, wide
+from torchext.lattice._projection import Projection, cell_scores
 from torchext.structures import LatticeBatch, WordLatticeBatch
 from torchext.structures._tables import TENSOR_COUNT
 
 #: A batch, or its `tensors()`.
 Lattices = LatticeBatch | Sequence[Tensor]
+Scores = Tensor | Projection
 
 SCORING_SCHEMA = (
     "float acoustic_scale=1.0, float graph_scale=1.0, float word_penalty=0.0, Tensor? log_prior=None, "
@@ -20,7 +22,7 @@ SCORING_SCHEMA = (
 )
 
 _HELP = {
-    "scores": "`[B, T, V]` log-likelihoods or logits. T and V may exceed what the lattices need.",
+    "scores": "`[B, T, V]` log-likelihoods or logits, or a `Projection`. T and V may be more than is needed.",
     "lattices": "a `LatticeBatch` of B lattices with E edges in all, on the device of the other tensors.",
     "targets": "the reference: an `Alignment`, or its `[B, T]` pdfs, whose extra frames are padding.",
     "acoustic_scale": "multiplies `scores - log_prior`.",
@@ -53,6 +55,7 @@ def explained(**own: str) -> Callable[[help.Function], help.Function]:
 class Scoring(NamedTuple):
     """The first arguments of the native operators that sweep."""
 
+    #: `[B, T, V]`, or a projection's `cell_scores`.
     scores: Tensor | None
     lattices: list[Tensor]
     log_prior: Tensor | None
@@ -62,14 +65,28 @@ class Scoring(NamedTuple):
     word_penalty: float
 
 
-def result_dtype(scores: Tensor | None) -> torch.dtype:
+def result_dtype(scores: Scores | None) -> torch.dtype:
     return torch.float64 if scores is None else wide(scores.dtype)
 
 
-def required_scores(scores: object) -> Tensor:
+def required_scores(scores: object) -> Scores:
+    if isinstance(scores, Projection):
+        return scores
     if not isinstance(scores, Tensor):
-        raise TypeError(f"scores: expected a [B, T, V] tensor, got {type(scores).__name__}")
+        raise TypeError(f"scores: expected a [B, T, V] tensor or a Projection, got {type(scores).__name__}")
+    if scores.dim() != 3:
+        raise ValueError(f"scores: expected shape [B, T, V], got {list(scores.shape)}")
     return scores
+
+
+def native_scores(
+    scores: Scores, lattices: object, tensors: Sequence[Tensor], log_prior: Tensor | None
+) -> Tensor:
+    """What the native operators take as their scores. `lattices` names the item in an error."""
+    scores = required_scores(scores)
+    if isinstance(scores, Tensor):
+        return scores
+    return naming_items((lattices,), cell_scores, scores, tensors, log_prior)
 
 
 def tensors_of(lattices: Lattices, name: str = "lattices") -> list[Tensor]:
@@ -86,7 +103,7 @@ def tensors_of(lattices: Lattices, name: str = "lattices") -> list[Tensor]:
 
 
 def make_scoring(
-    scores: Tensor | None,
+    scores: Scores | None,
     lattices: Lattices,
     acoustic_scale: float,
     graph_scale: float,
@@ -94,12 +111,28 @@ def make_scoring(
     log_prior: Tensor | None,
     edge_scores: Tensor | None,
 ) -> Scoring:
+    tensors, log_prior = tensors_of(lattices), optional_tensor(log_prior, "log_prior")
     return Scoring(
-        optional_tensor(scores, "scores"),
-        tensors_of(lattices),
-        optional_tensor(log_prior, "log_prior"),
+        None if scores is None else native_scores(scores, lattices, tensors, log_prior),
+        tensors,
+        log_prior,
         optional_tensor(edge_scores, "edge_scores"),
         number(acoustic_scale, "acoustic_scale"),
         number(graph_scale, "graph_scale"),
         number(word_penalty, "word_penalty"),
     )
+
+
+def publish_scored(schema: str, function: Callable[..., Any]) -> None:
+    """Publishes an operator that takes `scores` first. With `weight=`, they are a projection's `hidden`."""
+
+    def operator(
+        scores: Any, *args: Any, weight: Tensor | None = None, bias: Tensor | None = None, **keywords: Any
+    ) -> Any:
+        if weight is None and bias is not None:
+            raise ValueError("bias: needs a weight, got None")
+        return function(scores if weight is None else Projection(scores, weight, bias), *args, **keywords)
+
+    arguments, arrow, results = schema.partition(") ->")
+    star = "" if "*" in arguments else ", *"
+    publish(f"{arguments}{star}, Tensor? weight=None, Tensor? bias=None{arrow}{results}", operator)

@@ -3,24 +3,30 @@
 import torch
 from torch import Tensor
 
-from torchext._ops import naming_items, native, publish
+from torchext._ops import naming_items, native
 from torchext.lattice._arguments import (
     OPTIONAL_SCORES,
     SCORING_SCHEMA,
     Lattices,
+    Scores,
     explained,
     make_scoring,
+    publish_scored,
     result_dtype,
 )
+from torchext.lattice._projection import Projection
 from torchext.lattice._total import LOG_PARTITION, _lattice_backward, saved_like
 from torchext.structures import BestPath
 from torchext.structures._tables import named, size
+from torchext.structures.alignment import PADDING
 
 
 @native
 def _lattice_best_path_forward(scores: Tensor | None, lattices: list[Tensor]) -> tuple[Tensor, ...]:
     batch = named(lattices)
-    items, frames = (batch.items, size(batch.longest)) if scores is None else scores.shape[:2]
+    items, frames = (
+        (batch.items, size(batch.longest)) if scores is None or scores.dim() == 1 else scores.shape[:2]
+    )
     shapes = [(items, frames), (items, size(batch.most_words)), (items, size(batch.most_words)), (items,)]
     return (
         batch.ends.new_empty(items, dtype=result_dtype(scores)),
@@ -50,7 +56,7 @@ def _score_gradient(
 
 @explained(scores=OPTIONAL_SCORES)
 def best_path(
-    scores: Tensor | None,
+    scores: Scores | None,
     lattices: Lattices,
     *,
     acoustic_scale: float = 1.0,
@@ -66,10 +72,14 @@ def best_path(
     scoring = make_scoring(
         scores, lattices, acoustic_scale, graph_scale, word_penalty, log_prior, edge_scores
     )
-    return BestPath(*naming_items((lattices,), _lattice_best_path_forward, *scoring)[:-1])
+    path = BestPath(*naming_items((lattices,), _lattice_best_path_forward, *scoring)[:-1])
+    if not isinstance(scores, Projection):
+        return path
+    spare = scores.shape[1] - path.pdfs.shape[1]
+    return path._replace(pdfs=torch.nn.functional.pad(path.pdfs, (0, spare), value=PADDING))
 
 
-publish(
+publish_scored(
     f"lattice_best_path(Tensor? scores, Tensor[] lattices, *, {SCORING_SCHEMA}) -> "
     "(Tensor score, Tensor pdfs, Tensor words, Tensor word_frames, Tensor word_lengths)",
     lambda *args, **keywords: tuple(best_path(*args, **keywords)),

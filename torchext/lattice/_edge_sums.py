@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from torchext._ops import naming_items, native, publish
-from torchext._ops.arguments import tensor
+from torchext._ops.arguments import optional_tensor, tensor
 from torchext.lattice._arguments import (
     SCORING_SCHEMA,
     Lattices,
+    Scores,
     explained,
-    required_scores,
+    native_scores,
+    publish_scored,
     result_dtype,
     tensors_of,
 )
@@ -28,12 +30,14 @@ def _lattice_gather(scores: Tensor, lattices: list[Tensor]) -> Tensor:
 
 @native
 def _lattice_scatter(lattices: list[Tensor], like: Tensor) -> Tensor:
+    if like.dim() == 2:
+        return like.new_empty(size(named(lattices).cells))
     return like.new_empty(named(lattices).items, like.shape[0], like.shape[1])
 
 
 def scatter(values: Tensor, lattices: list[Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """float64 `[E]` to `[B, T, V]`, of which `shape` ends with T and V."""
-    like = values.new_empty(shape[-2], shape[-1], 0, dtype=dtype)
+    """float64 `[E]` to `[B, T, V]`, of which `shape` ends with T and V; or to the shape of `cell_scores`."""
+    like = values.new_empty(*shape[-2:], 0, dtype=dtype)
     rows: Tensor = _lattice_scatter(values.contiguous(), lattices, like)
     return rows
 
@@ -53,7 +57,7 @@ def _scatter_gradient(grad: Tensor, lattices: list[Tensor]) -> Tensor:
 
 @explained(**_UNUSED)
 def edge_acoustic_scores(
-    scores: Tensor,
+    scores: Scores,
     lattices: Lattices,
     *,
     acoustic_scale: float = 1.0,
@@ -66,9 +70,9 @@ def edge_acoustic_scores(
 
     An aligned edge's HMM transition score is included.
     """
-    sums: Tensor = naming_items(
-        (lattices,), _lattice_gather, required_scores(scores), tensors_of(lattices), log_prior, True
-    )
+    tensors, log_prior = tensors_of(lattices), optional_tensor(log_prior, "log_prior")
+    found = native_scores(scores, lattices, tensors, log_prior)
+    sums: Tensor = naming_items((lattices,), _lattice_gather, found, tensors, log_prior, True)
     return sums.to(result_dtype(scores))
 
 
@@ -99,7 +103,7 @@ def scatter_edges(
     return naming_items((lattices,), scatter, values.double(), tensors, shape, values.dtype)
 
 
-publish(
+publish_scored(
     f"lattice_edge_acoustic_scores(Tensor scores, Tensor[] lattices, *, {SCORING_SCHEMA}) -> Tensor",
     edge_acoustic_scores,
 )

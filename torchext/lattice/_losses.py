@@ -6,17 +6,20 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from torchext._ops import naming_items, publish
+from torchext._ops import naming_items
 from torchext._ops.arguments import REDUCTIONS, choice, number, optional_tensor
 from torchext.lattice._arguments import (
     SCORING_SCHEMA,
     Lattices,
+    Scores,
     Scoring,
     explained,
     make_scoring,
+    publish_scored,
     required_scores,
     tensors_of,
 )
+from torchext.lattice._projection import Projection, cell_scores, logits
 from torchext.lattice._reference import (
     FRAME_TARGETS,
     NOTHING,
@@ -46,6 +49,7 @@ def _objective(
 
 
 def _loss(
+    scores: Scores,
     lattices: Lattices,
     scoring: Scoring,
     reference: Reference,
@@ -54,12 +58,22 @@ def _loss(
     numerators: Lattices | None = None,
     numerator_edge_scores: Tensor | None = None,
 ) -> Any:
-    required_scores(scoring.scores)
+    """`scoring` lacks the scores, since which entries of a projection are needed depends on the rest."""
+    scores = required_scores(scores)
     others = [] if numerators is None else tensors_of(numerators, "targets")
+    batches = lattices, numerators
+    if isinstance(scores, Projection) and objective.ce_weight != 0:
+        scores = logits(scores, scoring.lattices)
+    elif isinstance(scores, Projection):
+        scored = reference.pdfs if objective.criterion == MMI else None
+        scores = naming_items(
+            batches, cell_scores, scores, scoring.lattices, scoring.log_prior, others, scored
+        )
     loss, table, _ = naming_items(
-        (lattices, numerators),
+        batches,
         _lattice_loss_forward,
-        *scoring,
+        scores,
+        *scoring[1:],
         others,
         numerator_edge_scores,
         *reference,
@@ -98,7 +112,7 @@ def _check_numerators(lattices: object, numerators: object) -> None:
 
 @explained(targets="the reference: an `Alignment`, its `[B, T]` pdfs, or a `LatticeBatch` of B numerators.")
 def mmi_loss(
-    scores: Tensor,
+    scores: Scores,
     lattices: Lattices,
     targets: Alignment | Tensor | Lattices,
     *,
@@ -125,14 +139,13 @@ def mmi_loss(
     With numerator lattices, their log partition is subtracted instead.
     """
     objective = _objective(MMI, drop_frames, drop_threshold, ce_weight, reduction, zero_infinity)
-    scoring = make_scoring(
-        scores, lattices, acoustic_scale, graph_scale, word_penalty, log_prior, edge_scores
-    )
+    scoring = make_scoring(None, lattices, acoustic_scale, graph_scale, word_penalty, log_prior, edge_scores)
     if isinstance(targets, FRAME_TARGETS):
         if numerator_edge_scores is not None:
             raise ValueError("numerator_edge_scores: needs numerator lattices as targets, got an alignment")
         unit = PDF if return_stats else NOTHING
         reference = make_reference(
+            scores,
             lattices,
             cast(Alignment, targets),
             unit,
@@ -143,7 +156,7 @@ def mmi_loss(
             boost_unit,
             max_silence,
         )
-        return _loss(lattices, scoring, reference, objective, return_stats)
+        return _loss(scores, lattices, scoring, reference, objective, return_stats)
 
     if not isinstance(targets, (LatticeBatch, list, tuple)):
         raise TypeError(
@@ -154,6 +167,7 @@ def mmi_loss(
             raise ValueError(f"{name}: needs an alignment as targets, got numerator lattices")
     _check_numerators(lattices, targets)
     return _loss(
+        scores,
         lattices,
         scoring,
         Reference(),
@@ -166,7 +180,7 @@ def mmi_loss(
 
 @explained()
 def smbr_loss(
-    scores: Tensor,
+    scores: Scores,
     lattices: Lattices,
     targets: Alignment | Tensor,
     *,
@@ -190,18 +204,25 @@ def smbr_loss(
 ) -> Any:
     """State-level minimum Bayes risk: frames minus the expected number whose pdf is the reference's."""
     reference = make_reference(
-        lattices, targets, PDF, one_silence_class, silence_phones, pdf_classes, boost, boost_unit, max_silence
+        scores,
+        lattices,
+        targets,
+        PDF,
+        one_silence_class,
+        silence_phones,
+        pdf_classes,
+        boost,
+        boost_unit,
+        max_silence,
     )
     objective = _objective(EXPECTED_ERRORS, drop_frames, drop_threshold, ce_weight, reduction, zero_infinity)
-    scoring = make_scoring(
-        scores, lattices, acoustic_scale, graph_scale, word_penalty, log_prior, edge_scores
-    )
-    return _loss(lattices, scoring, reference, objective, return_stats)
+    scoring = make_scoring(None, lattices, acoustic_scale, graph_scale, word_penalty, log_prior, edge_scores)
+    return _loss(scores, lattices, scoring, reference, objective, return_stats)
 
 
 @explained()
 def mpfe_loss(
-    scores: Tensor,
+    scores: Scores,
     lattices: Lattices,
     targets: Alignment | Tensor,
     *,
@@ -225,6 +246,7 @@ def mpfe_loss(
 ) -> Any:
     """Minimum phone frame error: frames minus the expected number whose phone is the reference's."""
     reference = make_reference(
+        scores,
         lattices,
         targets,
         PHONE,
@@ -236,10 +258,8 @@ def mpfe_loss(
         max_silence,
     )
     objective = _objective(EXPECTED_ERRORS, drop_frames, drop_threshold, ce_weight, reduction, zero_infinity)
-    scoring = make_scoring(
-        scores, lattices, acoustic_scale, graph_scale, word_penalty, log_prior, edge_scores
-    )
-    return _loss(lattices, scoring, reference, objective, return_stats)
+    scoring = make_scoring(None, lattices, acoustic_scale, graph_scale, word_penalty, log_prior, edge_scores)
+    return _loss(scores, lattices, scoring, reference, objective, return_stats)
 
 
 def _publish_loss(
@@ -258,8 +278,8 @@ def _publish_loss(
         return (loss, *stats)
 
     fields = ", ".join(f"Tensor {field}" for field in ("loss", *LossStats._fields))
-    publish(f"lattice_{name}{arguments}) -> Tensor", operator)
-    publish(f"lattice_{name}_with_stats{arguments}) -> ({fields})", with_stats)
+    publish_scored(f"lattice_{name}{arguments}) -> Tensor", operator)
+    publish_scored(f"lattice_{name}_with_stats{arguments}) -> ({fields})", with_stats)
 
 
 _publish_loss("mmi_loss", mmi_loss, "Tensor")

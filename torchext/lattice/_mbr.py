@@ -5,13 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._ops import naming_items, native, publish
+from torchext._ops import naming_items, native
 from torchext.lattice._arguments import (
     OPTIONAL_SCORES,
     SCORING_SCHEMA,
     Lattices,
+    Scores,
     explained,
     make_scoring,
+    publish_scored,
     result_dtype,
 )
 from torchext.lattice._best_path import _lattice_best_path_forward
@@ -45,7 +47,7 @@ def _lattice_mbr(scores: Tensor | None, words: Tensor, improve: bool) -> tuple[T
 
 @explained(scores=OPTIONAL_SCORES, edge_scores="`[E]`, added to the edges, unscaled.")
 def mbr_decode(
-    scores: Tensor | None,
+    scores: Scores | None,
     lattices: Lattices,
     *,
     acoustic_scale: float = 1.0,
@@ -82,7 +84,7 @@ def slot_posteriors(
     return MbrResult(*_lattice_mbr(*scoring, words, word_lengths, False)).confidences
 
 
-publish(
+publish_scored(
     f"lattice_mbr_decode(Tensor? scores, Tensor[] lattices, *, {SCORING_SCHEMA}) -> "
     "(Tensor words, Tensor confidences, Tensor word_frames, Tensor word_lengths, Tensor expected_errors)",
     lambda *args, **keywords: tuple(mbr_decode(*args, **keywords)),

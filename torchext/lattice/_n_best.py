@@ -6,15 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._ops import naming_items, native, needs_gradient, publish
+from torchext._ops import naming_items, native, needs_gradient
 from torchext._ops.arguments import integer
 from torchext.lattice._arguments import (
     OPTIONAL_SCORES,
     SCORING_SCHEMA,
     Lattices,
+    Scores,
     Scoring,
     explained,
     make_scoring,
+    publish_scored,
     result_dtype,
 )
 from torchext.lattice._edge_sums import scatter
@@ -139,7 +141,7 @@ def _by_summed_paths(scoring: Scoring, best: NBest) -> tuple[NBest, Tensor]:
     sum_paths="score and order the same sequences by the log of the sum over their paths.",
 )
 def n_best(
-    scores: Tensor | None,
+    scores: Scores | None,
     lattices: Lattices,
     n: int,
     *,
@@ -165,7 +167,7 @@ def n_best(
 
 
 def n_best_paths(
-    scores: Tensor | None,
+    scores: Scores | None,
     lattices: Lattices,
     n: int,
     *,
@@ -191,7 +193,7 @@ def n_best_paths(
     return best._replace(score=best.score.to(result_dtype(scoring.scores))), paths
 
 
-publish(
+publish_scored(
     f"lattice_n_best(Tensor? scores, Tensor[] lattices, SymInt n, *, bool sum_paths=False, {SCORING_SCHEMA}) "
     "-> (Tensor score, Tensor words, Tensor word_lengths)",
     lambda *args, **keywords: tuple(n_best(*args, **keywords)),

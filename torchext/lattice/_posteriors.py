@@ -5,14 +5,16 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from torchext._ops import naming_items, native, publish, unsupported_gradient
+from torchext._ops import naming_items, native, unsupported_gradient
 from torchext.lattice._arguments import (
     OPTIONAL_SCORES,
     SCORING_SCHEMA,
     Lattices,
+    Scores,
     Scoring,
     explained,
     make_scoring,
+    publish_scored,
     required_scores,
     result_dtype,
 )
@@ -65,7 +67,7 @@ def _edge_values(lattices: Lattices, scoring: Scoring, reference: Reference) -> 
 
 @explained(scores=OPTIONAL_SCORES)
 def edge_posteriors(
-    scores: Tensor | None,
+    scores: Scores | None,
     lattices: Lattices,
     *,
     acoustic_scale: float = 1.0,
@@ -83,7 +85,7 @@ def edge_posteriors(
 
 @explained()
 def posteriors(
-    scores: Tensor,
+    scores: Scores,
     lattices: Lattices,
     *,
     acoustic_scale: float = 1.0,
@@ -103,7 +105,7 @@ def posteriors(
 
 @explained(edge_scores="`[E]`, added to the edges, unscaled.")
 def edge_accuracies(
-    scores: Tensor,
+    scores: Scores,
     lattices: Lattices,
     targets: Alignment | Tensor,
     *,
@@ -127,17 +129,28 @@ def edge_accuracies(
         scores, lattices, acoustic_scale, graph_scale, word_penalty, log_prior, edge_scores
     )
     reference = make_reference(
-        lattices, targets, PDF, one_silence_class, silence_phones, pdf_classes, boost, boost_unit, max_silence
+        scores,
+        lattices,
+        targets,
+        PDF,
+        one_silence_class,
+        silence_phones,
+        pdf_classes,
+        boost,
+        boost_unit,
+        max_silence,
     )
     return _edge_values(lattices, scoring, reference).to(result_dtype(scores))
 
 
-publish(
+publish_scored(
     f"lattice_edge_posteriors(Tensor? scores, Tensor[] lattices, *, {SCORING_SCHEMA}) -> Tensor",
     edge_posteriors,
 )
-publish(f"lattice_posteriors(Tensor scores, Tensor[] lattices, *, {SCORING_SCHEMA}) -> Tensor", posteriors)
-publish(
+publish_scored(
+    f"lattice_posteriors(Tensor scores, Tensor[] lattices, *, {SCORING_SCHEMA}) -> Tensor", posteriors
+)
+publish_scored(
     f"lattice_edge_accuracies(Tensor scores, Tensor[] lattices, Tensor targets, *, {SCORING_SCHEMA}, "
     f"{REFERENCE_SCHEMA}, bool one_silence_class=False) -> Tensor",
     taking_phones(edge_accuracies),

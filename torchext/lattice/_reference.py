@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._ops.arguments import choice, number
+from torchext._ops.arguments import choice, number, ranked
+from torchext.lattice._projection import Projection
 from torchext.structures import Alignment, LatticeBatch
 
 UNITS = ("pdf", "phone")
@@ -32,6 +33,8 @@ class Reference(NamedTuple):
     boost_unit: int = NOTHING
     boost: float = 0.0
     max_silence: float = 0.0
+    #: V, where the scores are a projection's.
+    num_pdfs: int = 0
 
 
 class _Padded(NamedTuple):
@@ -59,6 +62,7 @@ def _check_lengths(lattices: object, targets: Alignment) -> None:
 
 
 def make_reference(
+    scores: object,
     lattices: object,
     targets: Alignment | Tensor,
     accuracy_unit: int,
@@ -91,6 +95,7 @@ def make_reference(
         PDF + choice(boost_unit, UNITS, "boost_unit"),
         number(boost, "boost"),
         number(max_silence, "max_silence"),
+        ranked(scores.weight, "scores.weight", 2, "[V, D]").shape[0] if isinstance(scores, Projection) else 0,
     )
 
 
@@ -104,7 +109,7 @@ def taking_phones(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function as its operator takes it, with an Alignment as two tensors."""
 
     def operator(
-        scores: Tensor, lattices: Any, targets: Any, *, target_phones: Any = None, **keywords: Any
+        scores: Any, lattices: Any, targets: Any, *, target_phones: Any = None, **keywords: Any
     ) -> Any:
         if target_phones is not None and isinstance(targets, Tensor):
             targets = _Padded(targets, target_phones)

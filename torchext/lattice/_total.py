@@ -5,13 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._ops import naming_items, native, publish
+from torchext._ops import naming_items, native
 from torchext.lattice._arguments import (
     OPTIONAL_SCORES,
     SCORING_SCHEMA,
     Lattices,
+    Scores,
     explained,
     make_scoring,
+    publish_scored,
     result_dtype,
 )
 from torchext.lattice._reference import Reference
@@ -63,7 +65,7 @@ def _lattice_loss_forward(
     scores: Tensor | None, lattices: list[Tensor], numerators: list[Tensor], reduction: int
 ) -> tuple[Tensor, ...]:
     batch = named(lattices)
-    items = batch.items if scores is None else scores.shape[0]
+    items = batch.items if scores is None or scores.dim() == 1 else scores.shape[0]
     return (
         batch.ends.new_empty(() if reduction else (items,), dtype=result_dtype(scores)),
         batch.ends.new_empty(len(LossStats._fields), items, dtype=torch.float64),
@@ -114,7 +116,7 @@ def _loss_gradient(
 
 @explained(scores=OPTIONAL_SCORES)
 def log_partition(
-    scores: Tensor | None,
+    scores: Scores | None,
     lattices: Lattices,
     *,
     acoustic_scale: float = 1.0,
@@ -139,6 +141,6 @@ def log_partition(
     return total
 
 
-publish(
+publish_scored(
     f"lattice_log_partition(Tensor? scores, Tensor[] lattices, *, {SCORING_SCHEMA}) -> Tensor", log_partition
 )

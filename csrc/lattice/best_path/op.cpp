@@ -13,7 +13,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> best_path_forward(
   const Batch batch = view_batch(call, lattices, "lattices");
   const Scoring scoring =
       view_scoring(call, batch, scores, log_prior, edge_scores, acoustic_scale, graph_scale, word_penalty);
-  const int64_t frames = scores ? scoring.scores.sizes[1] : batch.longest;
+  const int64_t frames = scores && !scoring.by_cell ? scoring.scores.sizes[1] : batch.longest;
   const auto [score, pdfs, words, word_frames, word_lengths] =
       PathResults(call, scoring.result_dtype(), batch.items, frames, batch.most_words);
   const Saved saved(call, batch, {});

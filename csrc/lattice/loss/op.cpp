@@ -5,14 +5,13 @@
 namespace torchext::lattice {
 namespace {
 
-Batch view_numerators(const Call& call, const TensorList& numerators, const Scoring& scoring) {
+Batch fitting_numerators(const Call& call, const TensorList& numerators, const Batch& batch,
+                         const Scoring& scoring) {
   if (numerators.empty()) return {};
-  const Batch batch = view_batch(call, numerators, "targets");
+  const Batch own = view_numerators(call, numerators, batch);
   require(scoring.scores.given, "scores: expected a [B, T, V] tensor, got None");
-  require(batch.items == scoring.scores.sizes[0], "targets: expected ", scoring.scores.sizes[0],
-          " numerators, one for each lattice, got ", batch.items);
-  require_fit(batch, scoring.scores.sizes, "scores");
-  return batch;
+  if (!scoring.by_cell) require_fit(own, scoring.scores.sizes, "scores");
+  return own;
 }
 
 Reals view_numerator_scores(const Call& call, const Batch& numerators, const OptionalTensor& edge_scores) {
@@ -27,25 +26,28 @@ std::tuple<Tensor, Tensor, Tensor> loss_forward(
     const TensorList& numerators, const OptionalTensor& numerator_edge_scores,
     const OptionalTensor& target_pdfs, const OptionalTensor& target_phones, bool whole_targets,
     const OptionalTensor& pdf_classes, const std::vector<int64_t>& silence_phones, int64_t accuracy_unit,
-    bool one_silence_class, int64_t boost_unit, double boost, double max_silence, int64_t criterion_code,
-    bool drop_frames, double drop_threshold, double ce_weight, int64_t reduction_code, bool zero_infinity) {
+    bool one_silence_class, int64_t boost_unit, double boost, double max_silence, int64_t num_pdfs,
+    int64_t criterion_code, bool drop_frames, double drop_threshold, double ce_weight, int64_t reduction_code,
+    bool zero_infinity) {
   Call call = begin_call(scores, lattices);
   const Batch batch = view_batch(call, lattices, "lattices");
   const Scoring scoring =
       view_scoring(call, batch, scores, log_prior, edge_scores, acoustic_scale, graph_scale, word_penalty);
-  const Batch numerator_batch = view_numerators(call, numerators, scoring);
+  const Batch numerator_batch = fitting_numerators(call, numerators, batch, scoring);
   const Reference reference =
       view_reference(call, batch, scoring,
                      {target_pdfs, target_phones, whole_targets, pdf_classes, silence_phones, accuracy_unit,
-                      one_silence_class, boost_unit, boost, max_silence});
+                      one_silence_class, boost_unit, boost, max_silence, num_pdfs});
   const auto criterion = enum_argument(criterion_code, Criterion::kExpectedErrors, "criterion");
   const auto reduction = enum_argument(reduction_code, Reduction::kMean, "reduction");
   require(ce_weight >= 0 && ce_weight < kInfinity, "ce_weight: expected a finite number of 0 or more, got ",
           ce_weight);
   require(!std::isnan(drop_threshold), "drop_threshold: expected a number, got nan");
   require(target_pdfs || (ce_weight == 0 && !drop_frames), "ce_weight and drop_frames need an alignment");
+  require(ce_weight == 0 || !scoring.by_cell, "ce_weight: needs scores of shape [B, T, V]");
 
   Scoring numerator_scoring = scoring;
+  numerator_scoring.first_entry = batch.totals[kCells];
   numerator_scoring.edge_scores = view_numerator_scores(call, numerator_batch, numerator_edge_scores);
 
   const Saved saved(call, batch, numerator_batch);
@@ -100,7 +102,7 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad, const OptionalTe
   Call call = begin_call(scores, lattices);
   const Batch batch = view_batch(call, lattices, "lattices");
   const Scoring scoring = view_scoring(call, batch, scores, {}, edge_scores, acoustic_scale, 1, 0);
-  const Batch numerator_batch = view_numerators(call, numerators, scoring);
+  const Batch numerator_batch = fitting_numerators(call, numerators, batch, scoring);
   const auto criterion = enum_argument(criterion_code, Criterion::kExpectedErrors, "criterion");
   const Saved saved(call, batch, numerator_batch, saved_tensor);
   call.require_floating(grad, "grad");
@@ -112,19 +114,23 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad, const OptionalTe
   const ItemFactors factors{{strided(grad)}, saved.weights};
   const double sign = criterion == Criterion::kExpectedErrors ? -1 : 1;
   const Tensor grad_scores =
-      want_scores ? call.empty(scoring.scores.sizes, scoring.scores.dtype) : call.empty({0}, DType::kFloat32);
+      want_scores ? call.empty(std::span(scoring.scores.sizes, scores->dim()), scoring.scores.dtype)
+                  : call.empty({0}, DType::kFloat32);
   if (want_scores) {
-    write_rows({.result = strided(grad_scores),
-                .cells = saved.lattices.cells,
-                .numerator = saved.numerators.cells,
-                .factors = factors,
-                .scale = sign * acoustic_scale,
-                .targets = view_targets(call, batch, scoring, target_pdfs),
-                .target_weight = criterion == Criterion::kMmi ? 1.0 : 0.0,
-                .notes = target_pdfs ? saved.notes : Array<FrameNote>{},
-                .scores = scoring.scores,
-                .ce_weight = ce_weight},
-               call.queue());
+    // By cell, a target is only compared: a bad one has made its item's weight NaN.
+    constexpr int64_t kAnyPdf = std::numeric_limits<int32_t>::max();
+    const RowsParams rows{.result = strided(grad_scores),
+                          .cells = saved.lattices.cells,
+                          .numerator = saved.numerators.cells,
+                          .factors = factors,
+                          .scale = sign * acoustic_scale,
+                          .targets = view_targets(call, batch, scoring, target_pdfs, kAnyPdf),
+                          .target_weight = criterion == Criterion::kMmi ? 1.0 : 0.0,
+                          .notes = target_pdfs ? saved.notes : Array<FrameNote>{},
+                          .scores = scoring.scores,
+                          .ce_weight = ce_weight};
+    scoring.by_cell ? write_entries(rows, batch, numerator_batch, call.queue())
+                    : write_rows(rows, call.queue());
   }
   const auto edge_gradient = [&](bool wanted, const Batch& of, const Reals& given, double scale,
                                  Array<const double> values) {
@@ -147,7 +153,7 @@ TORCHEXT_OPERATORS(
      "float acoustic_scale, float graph_scale, float word_penalty, Tensor[] numerators, "
      "Tensor? numerator_edge_scores, Tensor? target_pdfs, Tensor? target_phones, bool whole_targets, "
      "Tensor? pdf_classes, int[] silence_phones, int accuracy_unit, bool one_silence_class, int boost_unit, "
-     "float boost, float max_silence, int criterion, bool drop_frames, float drop_threshold, "
+     "float boost, float max_silence, int num_pdfs, int criterion, bool drop_frames, float drop_threshold, "
      "float ce_weight, int reduction, bool zero_infinity) -> (Tensor, Tensor, Tensor)",
      TORCH_BOX(torchext::lattice::loss_forward)},
     {"_lattice_backward(Tensor grad, Tensor? scores, Tensor? edge_scores, Tensor? numerator_edge_scores, "

@@ -46,9 +46,10 @@ struct SettleItems : LossParams {
     const int64_t pdf = targets.pdf(item, t, frames.size());
     const int32_t frame = frames.begin + t;
     FrameNote note = ce_weight != 0 ? notes[frame] : FrameNote{};
-    Sums sums{.numerator = kNaN};
-    if (pdf >= 0 && t < scoring.scores.sizes[1]) {
-      sums.numerator = criterion == Criterion::kMmi ? scoring.acoustic(item, t, pdf) : 0.0;
+    Sums sums{.numerator = pdf == Targets::kAbsent ? -kInfinity : kNaN};
+    if (pdf >= 0 && (scoring.by_cell || t < scoring.scores.sizes[1])) {
+      const int64_t entry = int64_t{batch.totals[kCells]} + frame;
+      sums.numerator = criterion == Criterion::kMmi ? scoring.acoustic(item, t, pdf, entry) : 0.0;
       if (ce_weight != 0) sums.cross_entropy = note.log_sum - (scoring.scores(item, t, pdf) - note.peak);
       if (drop_frames && posteriors.find(posteriors.cells(frame), pdf) < drop_threshold) {
         note.dropped = sums.dropped = 1;

@@ -8,6 +8,7 @@
 #include "lattice/cell_values.h"
 #include "lattice/reference.h"
 #include "math/loss_reduction.h"
+#include "structures/lattice/layout.h"
 
 namespace torchext::lattice {
 
@@ -111,5 +112,8 @@ class Row {
 };
 
 void write_rows(const RowsParams& params, Queue queue);
+
+// The same without cross-entropy, for a result that is kept by cell, as a projection's scores are.
+void write_entries(const RowsParams& params, const Batch& batch, const Batch& numerators, Queue queue);
 
 }  // namespace torchext::lattice
