@@ -220,3 +220,36 @@ def test_a_word_lattice_is_prepared_again_when_its_settings_change():
     assert lattice.log_partition(None, aligned("sp")) == -3
     item.header |= {"prscale": 4, "lmscale": 2}
     assert lattice.log_partition(None, aligned("sp")) == -6
+
+
+@pytest.mark.parametrize("loss", [lattice.mmi_loss, lattice.smbr_loss, lattice.mpfe_loss])
+@pytest.mark.parametrize("options", [{}, {"ce_weight": 0.2, "boost": 0.1, "graph_scale": 0.0}])
+def test_targets_that_are_all_padding_mean_no_path(device, loss, options, monkeypatch):
+    """Such a row is what best_path gives an item that has none."""
+    sample = random_sample(0, device=device)
+    scores = sample.scores.requires_grad_()
+
+    def results(**more):
+        values = loss(scores, sample.lattices, sample.targets, reduction="none", **options, **more)
+        return values.detach(), *torch.autograd.grad(values.sum(), scores)
+
+    expected, gradient = results()
+    sample.targets.pdfs[1] = sample.targets.phones[1] = -100
+    expected[1], gradient[1] = torch.inf, 0
+    monkeypatch.setenv("TORCHEXT_CHECK", "1")
+    torch.testing.assert_close(results(), (expected, gradient), rtol=0, atol=0)
+    assert results(zero_infinity=True)[0][1] == 0
+    accuracies = lattice.edge_accuracies(scores, sample.lattices, sample.targets)
+    assert not sample.edges_of(accuracies, 1).any()
+
+    sample.targets.pdfs[1, 5] = 0
+    with pytest.raises(ValueError, match=r"got -100 .* at frame 0 of item 1"):
+        results()
+
+
+@pytest.mark.parametrize("module", [nn.MMILoss, nn.SMBRLoss, nn.MPFELoss, nn.LatticeFreeMMILoss])
+def test_a_modules_prior_is_never_rounded(device, module):
+    prior = torch.randn(7)
+    model = torch.nn.Sequential(module(log_prior=prior)).to(device, torch.bfloat16).half()
+    torch.testing.assert_close(model.state_dict()["0.log_prior"], prior.to(device), rtol=0, atol=0)
+    assert model.double()[0].log_prior.dtype == torch.float64

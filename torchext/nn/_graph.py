@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchext import graph
 from torchext._ops.arguments import REDUCTIONS, choice, constant, number
+from torchext.nn._prior import WithPrior
 from torchext.structures import Graph, GraphBatch
 
 Held = TypeVar("Held")
@@ -56,7 +57,7 @@ class GraphBuffer(torch.nn.Module, Generic[Held]):
         return repr(self._placed)
 
 
-class LatticeFreeMMILoss(torch.nn.Module):
+class LatticeFreeMMILoss(WithPrior):
     """`torchext.graph.mmi_loss`, built with its keywords. They are attributes; `log_prior` is a buffer.
 
     Args:
@@ -66,8 +67,6 @@ class LatticeFreeMMILoss(torch.nn.Module):
         reduction: "none" gives `[B]`, "sum" their sum, and "mean" that over the total of frames.
         zero_infinity: leaves out the items that have no path, whose loss is otherwise +inf.
     """
-
-    log_prior: Tensor | None
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """The lattice losses as modules."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,14 +10,27 @@ from torch import Tensor
 
 from torchext import lattice
 from torchext._ops.arguments import REDUCTIONS, choice, constant, number
+from torchext._ops.help import explained
 from torchext.lattice._reference import UNITS, phone_ids
+from torchext.nn._prior import WithPrior
 from torchext.structures import Alignment, LatticeBatch
 
 
-class _LatticeLoss(torch.nn.Module):
-    log_prior: Tensor | None
+def _keywords(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Those of a loss that its module is built with."""
+    parameters = inspect.signature(function).parameters.values()
+    return [x for x in parameters if x.kind is x.KEYWORD_ONLY and not x.name.endswith("edge_scores")]
+
+
+class _LatticeLoss(WithPrior):
     pdf_classes: Tensor | None
     _function: Callable[..., Any]
+
+    def __init_subclass__(cls) -> None:
+        if "_function" in vars(cls):
+            built: Any = functools.partial(cls)
+            built.__doc__, built.__signature__ = cls.__doc__, inspect.Signature(_keywords(cls._function))
+            cls.__doc__ = explained(cls._function)(built).__doc__
 
     def __init__(
         self,
@@ -26,10 +40,8 @@ class _LatticeLoss(torch.nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        parameters = inspect.signature(self._function).parameters.values()
-        defaults = {entry.name: entry.default for entry in parameters if entry.kind is entry.KEYWORD_ONLY}
-        for name in ("log_prior", "pdf_classes", "edge_scores", "numerator_edge_scores"):
-            defaults.pop(name, None)
+        defaults = {entry.name: entry.default for entry in _keywords(self._function)}
+        del defaults["log_prior"], defaults["pdf_classes"]
         if unknown := options.keys() - defaults.keys():
             raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {min(unknown)!r}")
         options = defaults | options
@@ -44,15 +56,16 @@ class _LatticeLoss(torch.nn.Module):
                 value = constant(value, name) if isinstance(value, Tensor) else torch.as_tensor(value)
             self.register_buffer(name, value)
 
+    @explained(lattice.mmi_loss)
     def forward(
         self,
-        scores: Tensor,
+        scores: Tensor | lattice.Projection,
         lattices: LatticeBatch,
         targets: Alignment | Tensor | LatticeBatch,
         edge_scores: Tensor | None = None,
         numerator_edge_scores: Tensor | None = None,
     ) -> Any:
-        """The loss. The arguments are the function's; the last is for `MMILoss` with numerator lattices."""
+        """The loss. Only `MMILoss` takes numerator lattices."""
         options = {name: getattr(self, name) for name in self._defaults}
         tensors = {"log_prior": self.log_prior, "pdf_classes": self.pdf_classes, "edge_scores": edge_scores}
         if numerator_edge_scores is not None:
