@@ -20,9 +20,13 @@ from benchmarks._lattice_workloads import PDFS, Workload
 from benchmarks.harness import Bench, Work, check, peak_bytes, processor_time
 from torchext import Alignment, Lattice, LatticeBatch, WordLattice, WordLatticeBatch, io, lattice
 
-Loss = Callable[[Tensor, Any, Alignment], Tensor]
+Loss = Callable[[Any, Any, Alignment], Tensor]
 SMBR: Loss = functools.partial(lattice.smbr_loss, acoustic_scale=0.1)
 MMI: Loss = functools.partial(lattice.mmi_loss, acoustic_scale=0.1)
+#: The output layer's inputs.
+HIDDEN = 1024
+#: For each of a row's times.
+SECONDS = 0.05
 
 
 def with_gradient(loss: Callable[..., Tensor], logits: Tensor, *others: Any) -> Callable[[], Tensor]:
@@ -67,23 +71,19 @@ class Problem:
     @functools.cached_property
     def baselines(self) -> dict[str, float]:
         variants = {"eager": cross_entropy, "compiled": torch.compile(cross_entropy, dynamic=False)}
-        return {
-            f"cross_entropy_{kind}_us": self.bench.time(
-                with_gradient(function, self.logits, self.targets.pdfs)
-            )
-            for kind, function in variants.items()
-        }
+        times: dict[str, float] = {}
+        for kind, function in variants.items():
+            work = with_gradient(function, self.logits, self.targets.pdfs)
+            work()  # compiles
+            times |= self.bench.both_times(f"cross_entropy_{kind}", work, seconds=SECONDS)
+        return times
 
     def measure(self, name: str, loss: Loss, target: float | None = None) -> None:
         if not self.bench.wants(name):
             return
         work = self.checked(name, loss)
-        ours = self.bench.time(work)
-        figures: dict[str, Any] = {
-            "ours_us": ours,
-            **self.baselines,
-            "ratio": ours / min(self.baselines.values()),
-        }
+        figures: dict[str, Any] = self.bench.both_times("ours", work, seconds=SECONDS) | self.baselines
+        figures["ratio"] = figures["ours_us"] / min(self.baselines.values())
         if self.bench.on_gpu:
             figures |= {
                 "target_ratio": target,
@@ -108,7 +108,7 @@ class Problem:
         if self.bench.on_gpu:
             pinned = batch.pin_memory()
             figures["pinned_copy_us"] = self.bench.time(
-                lambda: pinned.to(self.bench.device, non_blocking=True)
+                lambda: pinned.to(self.bench.device, non_blocking=True), seconds=SECONDS
             )
         self.bench.record(name, **figures)
 
@@ -144,6 +144,30 @@ def measure_losses(bench: Bench, name: str, work: Workload, targets: dict[torch.
             problem.measure_batching(f"batching {name}")
 
 
+def measure_projection(bench: Bench, name: str, work: Workload, dtype: torch.dtype) -> None:
+    """An output layer and sMBR with all three gradients: as a Projection, and through the logits."""
+    name = f"output layer+smbr {name} {str(dtype).removeprefix('torch.')}"
+    if not bench.wants(name):
+        return
+    lattices = LatticeBatch.from_lattices(work.items).to(bench.device)
+    targets = Alignment.stack(work.alignments).to(bench.device)
+    linear = torch.nn.Linear(HIDDEN, PDFS, device=bench.device, dtype=dtype)
+    hidden = torch.randn(*targets.pdfs.shape, HIDDEN, device=bench.device, dtype=dtype, requires_grad=True)
+    layer = hidden, linear.weight, linear.bias
+
+    def gradients(scores: Callable[..., Any]) -> Callable[[], tuple[Tensor, ...]]:
+        return lambda: torch.autograd.grad(SMBR(scores(*layer), lattices, targets), layer)
+
+    ours, dense = gradients(lattice.Projection), gradients(torch.nn.functional.linear)
+    for actual, expected in zip(ours(), dense(), strict=True):
+        check(name, actual, expected, 1e-4 if dtype == torch.float32 else 2e-2)
+    figures = bench.both_times("ours", ours, seconds=SECONDS)
+    figures |= bench.both_times("linear_and_loss", dense, seconds=SECONDS)
+    if bench.on_gpu:
+        figures |= {"ours_peak_mb": peak_bytes(ours) / 1e6, "fastest_rival_peak_mb": peak_bytes(dense) / 1e6}
+    bench.record(name, ours, **figures)
+
+
 def measure_growth(bench: Bench, name: str, work: Workload) -> None:
     """Ten times the frames or the batch, relative to the workload itself."""
     if not bench.wants(f"growth {name}"):
@@ -151,7 +175,7 @@ def measure_growth(bench: Bench, name: str, work: Workload) -> None:
     costs = []
     for larger in (work, work.longer(10), work.times(10)):
         call = Problem.of(bench, larger).checked(f"growth {name}", SMBR)
-        costs.append((bench.time(call), peak_bytes(call) if bench.on_gpu else None))
+        costs.append((bench.time(call, seconds=SECONDS), peak_bytes(call) if bench.on_gpu else None))
         del call
     for what, (duration, memory) in zip(("frames", "batch"), costs[1:], strict=True):
         growth = {"memory_factor": memory / costs[0][1]} if memory and costs[0][1] else {}
@@ -215,19 +239,23 @@ def measure_threads(bench: Bench, name: str, work: Workload) -> None:
 
 def run(bench: Bench) -> None:
     float32, bfloat16 = torch.float32, torch.bfloat16
+    narrowest = bfloat16 if bench.on_gpu else float32
     growing = 64 if bench.on_gpu else 4  # ten times 64 items take 30 GB
     if bench.data is None or (bench.on_gpu and bench.wants("smbr generated float32")):
         generated = workloads.generated(8).times(8)
         measure_losses(bench, "generated", generated, {float32: None})
     if bench.data is None:
         measure_growth(bench, "generated", generated.first(growing))
+        measure_projection(bench, "generated", generated.first(growing), narrowest)
         return
 
     utterances, frames = (workloads.real(bench.data, name) for name in ("utterances", "frames"))
     measure_losses(
-        bench, "utterances", utterances, {float32: 0.5, bfloat16: 0.6} if bench.on_gpu else {float32: None}
+        bench, "utterances", utterances, {float32: 0.35, bfloat16: 0.6} if bench.on_gpu else {float32: None}
     )
-    measure_losses(bench, "frames", frames, {float32: 1.5})
+    measure_losses(bench, "frames", frames, {float32: 1.0})
+    measure_projection(bench, "utterances", utterances.first(growing), narrowest)
+    measure_projection(bench, "frames", frames.first(growing), narrowest)
     measure_growth(bench, "utterances", utterances.first(growing))
     measure_growth(bench, "frames", frames.first(growing))
 
