@@ -1,6 +1,7 @@
 #include "parallel/pass.h"
 
 #include "graph/loss/loss.h"
+#include "graph/warps.h"
 
 namespace torchext::graph {
 
@@ -29,12 +30,27 @@ void scale_signal(const Strided& signal, const ItemFactors& factors, double scal
   const Reals from{{signal.data, signal.dtype, true, {}, {1}}};
   const Reals to{{result.data, result.dtype, true, {}, {1}}};
   const int64_t item_size = signal.sizes[1] * signal.sizes[2];
+  // A warp takes a stretch of one item, and loads it all before it stores any.
+  constexpr int kEach = 8;
+  constexpr int64_t kStretch = int64_t{kEach} * kWarpLanes;
+  const int64_t stretches = divide_up(item_size, kStretch);
   const auto write = TORCHEXT_LAMBDA(int64_t index) {
-    const double value = from(index);
-    const double factor = value == 0 ? 0.0 : factors(static_cast<int32_t>(index / item_size));
-    to.set(index, factor == 0 ? 0.0 : factor * scale * value);
+    const int64_t item = index / kWarpLanes / stretches;
+    const int64_t first = (((index / kWarpLanes) - (item * stretches)) * kStretch) + (index % kWarpLanes);
+    const int64_t left = item_size - first;
+    const int64_t place = (item * item_size) + first;
+    double values[kEach];
+    TORCHEXT_UNROLL
+    for (int64_t i = 0; i < kEach; ++i)
+      values[i] = i * kWarpLanes < left ? from(place + (i * kWarpLanes)) : 0.0;
+    const double factor = factors(static_cast<int32_t>(item));
+    TORCHEXT_UNROLL
+    for (int64_t i = 0; i < kEach; ++i) {
+      if (i * kWarpLanes < left)
+        to.set(place + (i * kWarpLanes), factor == 0 || values[i] == 0 ? 0.0 : factor * scale * values[i]);
+    }
   };
-  for_each(write, signal.sizes[0] * item_size, queue);
+  for_each(write, signal.sizes[0] * stretches * kWarpLanes, queue, kEach);
 }
 
 }  // namespace torchext::graph
