@@ -60,6 +60,9 @@ struct Frames {
   }
 };
 
+// Spoils a best score as NaN would, and survives comparisons.
+TORCHEXT_HD double without_nan(double score) { return std::isnan(score) ? double{kInfinity} : score; }
+
 // Asks for memory that will soon be read.
 TORCHEXT_HD void prefetch(const void* address) {
 #ifdef __CUDA_ARCH__

@@ -1,5 +1,5 @@
-// Chooses among the three sweeps, and gives them their memory: sweep/ can do everything, and rescaled/ and
-// viterbi/ are faster over one large graph that the batch shares.
+// Chooses among the sweeps, and gives them their memory: sweep/ can do everything, and resident/, rescaled/
+// and viterbi/ are faster over one large graph that the batch shares.
 #pragma once
 
 #include "graph/trellis.h"

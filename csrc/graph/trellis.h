@@ -40,12 +40,21 @@ struct Trellis {
   int64_t width = 0;
   int shift = 0;  // 2^shift items of a shared graph lie side by side, state by state
 
-  Array<const int32_t> done = {};  // by item: 1 where rescaled/ has left nothing to do
+  const int32_t* path_arcs = nullptr;  // [item, T]: instead of best_arcs, the arcs of the best path alone
+
+  // If there are any, only these items of a shared graph have rows, in this order. -1 stands for none.
+  Array<const int32_t> chosen = {};
+  Array<const int32_t> ranks = {};  // by item: its place in `chosen`, plus first_rank
+  int32_t first_rank = 0;
+
+  TORCHEXT_HD int32_t item_count() const { return chosen.size > 0 ? chosen.size : totals.size; }
+  TORCHEXT_HD int32_t item_at(int32_t index) const { return chosen.get(index, index); }
 
   // Where state 0 is. State s is (s << shift) further on.
   TORCHEXT_HD int64_t place(int32_t item, bool forward, int32_t t) const {
     const int32_t beside = item & ((1 << shift) - 1);
-    const int64_t column = graphs.count() == 1 ? (int64_t{item - beside} * graphs.state_count()) + beside
+    const int32_t index = ranks.get(item, item) - first_rank;
+    const int64_t column = graphs.count() == 1 ? (int64_t{index - beside} * graphs.state_count()) + beside
                                                : graphs.states(item).begin;
     return (((forward ? frames.scores.sizes[1] + 1 : 0) + t) * width) + column;
   }

@@ -1,4 +1,4 @@
-"""The rescaled sweep of large shared graphs: its results, and that it declines what it would lose."""
+"""The two rescaled sweeps of shared graphs: their results, and that they decline what they would lose."""
 
 import math
 import random
@@ -16,18 +16,20 @@ from torchext.structures import _graph_tables
 from torchext.structures._graph_tables import GraphTables
 
 
-@pytest.fixture(autouse=True)
-def plan_every_graph(monkeypatch):
+@pytest.fixture(autouse=True, params=["tiled", "resident"])
+def plan_every_graph(monkeypatch, request):
     monkeypatch.setattr(_graph_tables, "LEAST_ARCS", 1)
+    if request.param == "tiled":
+        monkeypatch.setattr(_graph_tables, "MOST_SCHEDULED_ARCS", 0)
 
 
 def was_rescaled(scores, shared, lengths, **options):
-    """For each item. Only the rescaled sweep reads the plan, so emptying its last lists tells them apart."""
+    """For each item. Only the sweep of logs reads the ends of the segments, so emptying those shows it."""
     tables = GraphTables(*shared.tensors())
-    plan = tables.plan.clone()
-    plan[:, -shared.num_arcs - 2 * tables.segments.shape[1] :] = 0
-    rows = graph.posteriors(scores, list(tables._replace(plan=plan)), lengths, **options)
-    return (rows.flatten(1).nan_to_num() == 0).all(1).tolist()
+    segments = tables.segments.clone()
+    segments[1] = 0
+    rows = graph.posteriors(scores, list(tables._replace(segments=segments)), lengths, **options)
+    return (rows.flatten(1).nan_to_num().any(1) | (lengths == 0)).tolist()
 
 
 @pytest.mark.parametrize("items", [1, 7, 37])

@@ -11,11 +11,18 @@ from tests.checks import assert_near, assert_same_bits
 from tests.graph.samples import PDFS, build, mixed_spec
 from tests.graph.test_make_lattices import kept_by_hand
 from torchext import GraphBatch, graph
+from torchext.structures import _graph_tables
+
+
+@pytest.fixture(autouse=True, params=["tiled", "resident"])
+def either_sweep(monkeypatch, request):
+    if request.param == "tiled":
+        monkeypatch.setattr(_graph_tables, "MOST_SCHEDULED_ARCS", 0)
 
 
 @functools.cache
 def large_spec(whole_scores=False):
-    """Of over 4,096 arcs, where the sweep of csrc/graph/viterbi takes over."""
+    """Of over 4,096 arcs, where the sweeps of csrc/graph/viterbi and resident take over."""
     spec = mixed_spec(0, 350)
     assert len(spec.arcs) > 4096
     if not whole_scores:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
+from unittest import mock
 
 import numpy as np
 import torch
@@ -68,6 +69,12 @@ def large_graph(arcs=LEAST_ARCS):
     return graphs.build(graphs.random_spec(0, states=300, extra=arcs))
 
 
+@functools.cache
+def graph_without_a_schedule():
+    with mock.patch("torchext.structures._graph_tables.MOST_SCHEDULED_ARCS", 0):
+        return graphs.build(graphs.random_spec(0, states=300, extra=4200))
+
+
 def on_word_lattices(operator):
     """Aligned ones have transition scores, pieces without frames and impossible edges."""
 
@@ -113,6 +120,8 @@ MORE_CASES = [
     # Above 4,096 arcs the search has a sweep of its own.
     changed("graph_best_path", lambda x: x | {"graphs": large_graph(4200)}),
     changed("graph_make_lattices", lambda x: x | {"graphs": large_graph(4200)}),
+    changed("graph_best_path", lambda x: x | {"graphs": graph_without_a_schedule()}),
+    changed("graph_mmi_loss", lambda x: x | {"denominator": graph_without_a_schedule()}),
     changed("graph_log_partition", lambda x: x | {"graphs": large_graph(), "leaky_hmm": 0.0}),
     changed("edit_distance", lambda x: x | {"all_pairs": True, "a": x["a"].byte(), "b": x["b"].byte()}),
     tracing("edit_distance", "edit"),

@@ -10,6 +10,9 @@ from torchext._ops import host_operator
 
 #: A smaller graph gets no plan: one block sweeps its frame in less time than a launch takes.
 LEAST_ARCS = 2048
+#: A graph with more, once states of the same future are joined, gets no schedule: each block would read them
+#: all at every frame.
+MOST_SCHEDULED_ARCS = 65_536
 _graph_tables = host_operator("_graph_tables")
 
 
@@ -81,5 +84,6 @@ def graph_tables(items: Sequence[GraphArrays]) -> list[Tensor]:
         initial_counts=[len(item.initial_states) for item in items],
         final_counts=[len(item.final_states) for item in items],
         least_planned_arcs=LEAST_ARCS,
+        most_scheduled_arcs=MOST_SCHEDULED_ARCS,
     )
     return tensors

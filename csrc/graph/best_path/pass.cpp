@@ -32,8 +32,9 @@ void trace_paths(const Trellis& trellis, const Paths& paths, Queue queue) {
     };
 
     auto state = static_cast<int32_t>(total.cost);
-    const int32_t* arcs = trellis.best_arcs + trellis.place(item, false, 0);
-    for (int32_t t = 0; t < length; ++t, arcs += trellis.width) {
+    const int64_t first = trellis.place(item, false, 0);
+    const auto best_arc = [&](int32_t t) {
+      const int32_t* arcs = trellis.best_arcs + first + (t * trellis.width);
       // Each frame waits for the one before. A path through a transcript's graph moves slowly, and forwards.
       constexpr int32_t kFramesAhead = 4;
       state = clamped(state, 0, states.size() - 1);
@@ -41,7 +42,10 @@ void trace_paths(const Trellis& trellis, const Paths& paths, Queue queue) {
         if (t + kFramesAhead < length && likely < states.size())
           prefetch(arcs + (kFramesAhead * trellis.width) + (int64_t{likely} << trellis.shift));
       }
-      const int32_t arc = state < 0 ? -1 : arcs[int64_t{state} << trellis.shift];
+      return state < 0 ? -1 : arcs[int64_t{state} << trellis.shift];
+    };
+    for (int32_t t = 0; t < length; ++t) {
+      const int32_t arc = trellis.path_arcs == nullptr ? best_arc(t) : trellis.path_arcs[(item * frames) + t];
       state = graphs.leaving_target[arc];
       paths.pdfs[(item * frames) + t] = graphs.leaving_pdf[arc];
       if (paths.most_words > 0) say(graphs.words_of_arc(arc), t);

@@ -92,9 +92,9 @@ void prepare_frames(Workspace& work, const Rows& rows, const Frames& frames, Arr
 
 }  // namespace
 
-Array<const int32_t> finish_items(Workspace& work, const Trellis& trellis, int64_t cells, const Plan& plan,
-                                  double leak, const Signal& signal) {
-  const Array<int32_t> done = work.scratch<int32_t>(trellis.totals.size);
+Array<const bool> finish_items(Workspace& work, const Trellis& trellis, int64_t cells, const Plan& plan,
+                               double leak, const Signal& signal) {
+  const Array<bool> left = work.scratch<bool>(trellis.totals.size);
   Workspace passing = work.nested();
   const Mode without_costs = leak > 0 ? Mode::kLeaky : Mode::kPlain;
   Rows rows{tile(passing, trellis, plan, kQuad), trellis.costs != nullptr ? Mode::kCosts : without_costs,
@@ -123,9 +123,9 @@ Array<const int32_t> finish_items(Workspace& work, const Trellis& trellis, int64
   prepare_graph(rows, trellis.graphs, plan, work.queue());
   prepare_frames(passing, rows, trellis.frames, trellis.graphs.segment_pdf);
   sweep_rows(passing, rows);
-  settle(rows, trellis, done, work.queue());
-  if (signal.rows.given) add_signal(passing, rows, trellis, plan, done, signal);
-  return done;
+  settle(rows, trellis, left, work.queue());
+  if (signal.rows.given) add_signal(passing, rows, trellis, plan, left, signal);
+  return left;
 }
 
 }  // namespace torchext::graph::rescaled

@@ -13,7 +13,7 @@
 //
 // Why nothing is lost. Stored values are codes, which round what is too small up to kFloor. So the total can
 // only be too large, and frame t adds at most kFloor * (the sum of the other direction's row) to O[t]. An
-// item is `done` only if that is negligible at every frame. The others are left to sweep.h: those whose past
+// item is done only if that is negligible at every frame. The others are left to sweep.h: those whose past
 // and future disagree by more than about 450 nats, and those with a NaN, a bad index or no path.
 #pragma once
 
@@ -83,15 +83,15 @@ struct Rows : Tiling {
 };
 
 void sweep_rows(Workspace& work, const Rows& rows);
-void settle(const Rows& rows, const Trellis& trellis, Array<int32_t> done, Queue queue);
+void settle(const Rows& rows, const Trellis& trellis, Array<bool> left, Queue queue);
 // Overwrites the emissions and the shifts.
 void add_signal(Workspace& work, const Rows& rows, const Trellis& trellis, const Plan& plan,
-                Array<const int32_t> done, const Signal& signal);
+                Array<const bool> left, const Signal& signal);
 
-// Returns 1 for each item that it could finish, whose total it has written and whose signal it has added. It
-// uses the trellis's rows, of `cells` entries, as scratch memory. Costs must come from targets, and the leak
-// be at most 1, or 0 with costs.
-Array<const int32_t> finish_items(Workspace& work, const Trellis& trellis, int64_t cells, const Plan& plan,
-                                  double leak, const Signal& signal);
+// Returns true for each item that it could not finish. It has written the others' totals, and added their
+// signal. It uses the trellis's rows, of `cells` entries, as scratch memory. Costs must come from targets,
+// and the leak be at most 1, or 0 with costs.
+Array<const bool> finish_items(Workspace& work, const Trellis& trellis, int64_t cells, const Plan& plan,
+                               double leak, const Signal& signal);
 
 }  // namespace torchext::graph::rescaled

@@ -66,10 +66,12 @@ TORCHEXT_DEVICE Quad<Weight> sum_terms(const Rows& rows, int32_t t, int32_t lane
 
 // Whether an item is done, and has this frame.
 struct Counted {
-  Array<const int32_t> done;
+  Array<const bool> left;
   const int32_t* lengths = nullptr;
 
-  TORCHEXT_HD bool operator()(int32_t item, int32_t t) const { return done[item] != 0 && t < lengths[item]; }
+  TORCHEXT_HD bool operator()(int32_t item, int32_t t) const {
+    return !left.get(item, true) && t < lengths[item];
+  }
 };
 
 // Overwrites each of the emissions with the bits of a float: its part of the signal.
@@ -129,7 +131,7 @@ void write_frame_factors(Workspace& work, const Rows& rows, double sign) {
 
 }  // namespace
 
-void settle(const Rows& rows, const Trellis& trellis, Array<int32_t> done, Queue queue) {
+void settle(const Rows& rows, const Trellis& trellis, Array<bool> left, Queue queue) {
   // The overlap must exceed kFloor * (a row's peak) by this many bits: 100 for the counts of states, arcs
   // and frames, and 150 so that a posterior of 0 stays 0 in float32.
   constexpr int kMargin = 250;
@@ -182,15 +184,15 @@ void settle(const Rows& rows, const Trellis& trellis, Array<int32_t> done, Queue
     }
     const double total = shifts + std::log(mantissa) + (log2_total * std::numbers::ln2);
     sound = sound && std::isfinite(resolved(total));
-    done.set(item, sound ? 1 : 0);
+    left.set(item, !sound);
     if (sound) totals.set(item, {total, first.cost / first.score});
   };
-  for_each(decide, done.size, queue);
+  for_each(decide, left.size, queue);
 }
 
 void add_signal(Workspace& work, const Rows& rows, const Trellis& trellis, const Plan& plan,
-                Array<const int32_t> done, const Signal& signal) {
-  const Counted counts{done, rows.lengths};
+                Array<const bool> left, const Signal& signal) {
+  const Counted counts{left, rows.lengths};
   dispatch_mode(rows.mode, [&]<Mode kMode>() {
     write_cell_values<kMode>(rows, plan, trellis.totals, counts, work.queue());
   });

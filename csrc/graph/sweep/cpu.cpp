@@ -54,7 +54,7 @@ void sweep(const SweepParams& params, Queue /*queue*/) {
   const bool worth_copying = width * graphs.count() <= graphs.arc_count();
   // Sums in one thread can be long, and float64 costs the CPU little.
   dispatch_semiring(params.semiring, true, [&]<class Semiring>(Semiring) {
-    parallel_tasks(int64_t{params.trellis.totals.size} * params.directions, [&](int64_t task) {
+    parallel_tasks(int64_t{params.trellis.item_count()} * params.directions, [&](int64_t task) {
       Thread thread{std::vector<double>(worth_copying ? width : 0)};
       Sweep<Semiring, Thread>(params, thread, static_cast<int32_t>(task)).run();
     });
@@ -64,7 +64,7 @@ void sweep(const SweepParams& params, Queue /*queue*/) {
 void add_signal(const SignalParams& params, Queue /*queue*/) {
   constexpr int64_t kFramesPerTask = 16;
   const int64_t frames = params.signal.rows.sizes[1];
-  const int64_t rows = params.signal.rows.sizes[0] * frames;
+  const int64_t rows = params.trellis.item_count() * frames;
   const auto add = params.signal.rows.dtype == DType::kFloat64 ? add_frame_signal<double, Thread>
                                                                : add_frame_signal<float, Thread>;
   parallel_tasks(divide_up(rows, kFramesPerTask), [&](int64_t task) {

@@ -137,7 +137,7 @@ void sweep(const SweepParams& params, Queue queue) {
   }
   shape.shared_bytes = static_cast<int>(doubles * sizeof(double));
 
-  const Grid grid{int64_t{params.trellis.totals.size} * params.directions, static_cast<int>(threads),
+  const Grid grid{int64_t{params.trellis.item_count()} * params.directions, static_cast<int>(threads),
                   static_cast<size_t>(shape.shared_bytes)};
   dispatch_semiring(params.semiring, params.float64, [&]<class Semiring>(Semiring) {
     launch(sweep_kernel<Semiring>, grid, queue, params, shape);
@@ -149,7 +149,7 @@ void add_signal(const SignalParams& params, Queue queue) {
   // In a small graph one list, such as the blank's, takes most of the time, and further warps would idle.
   const bool is_small = graphs.arc_count() <= int64_t{kSmallSignalArcs} * graphs.count();
   launch(params.signal.rows.dtype == DType::kFloat64 ? signal_kernel<double> : signal_kernel<float>,
-         {params.signal.rows.sizes[0] * params.signal.rows.sizes[1], is_small ? kWarpSize : kSignalThreads},
+         {params.trellis.item_count() * params.signal.rows.sizes[1], is_small ? kWarpSize : kSignalThreads},
          queue, params, ListSums{lanes_for(graphs.arc_count(), graphs.segment_pdf.size)});
 }
 

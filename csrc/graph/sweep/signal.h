@@ -11,11 +11,12 @@ struct SignalParams {
 };
 
 template <class Real, class Team>
-TORCHEXT_HD void add_frame_signal(const SignalParams& p, Team& team, int32_t item, int32_t t) {
+TORCHEXT_HD void add_frame_signal(const SignalParams& p, Team& team, int32_t index, int32_t t) {
   const Trellis& trellis = p.trellis;
   const Graphs& graphs = trellis.graphs;
+  const int32_t item = trellis.item_at(index);
   const Weight total = trellis.totals[item];
-  if (trellis.done[item] != 0 || t >= trellis.frames.length(item) || total.score == -kInfinity) return;
+  if (item < 0 || t >= trellis.frames.length(item) || total.score == -kInfinity) return;
   const Range segments = graphs.segments(item);
   const Row before = trellis.row(item, true, t);
   const Row after = trellis.row(item, false, t + 1);

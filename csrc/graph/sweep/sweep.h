@@ -35,13 +35,13 @@ class Sweep {
   TORCHEXT_HD Sweep(const SweepParams& p, Team& team, int32_t task)
       : p_(p),
         team_(team),
-        item_(task / p.directions),
+        item_(p.trellis.item_at(task / p.directions)),
         forward_(task % p.directions == 1),
         states_(p.trellis.graphs.states(item_)) {}
 
   TORCHEXT_HD void run() const {
     const Trellis& trellis = p_.trellis;
-    if (trellis.done[item_] != 0) return;
+    if (item_ < 0) return;
     const int32_t length = trellis.frames.length(item_);
     Weight total{kNaN};
     if (lacks_targets(length)) {
@@ -157,7 +157,7 @@ class Sweep {
       const int32_t other = others[arc];
       const int32_t pdf = pdfs[arc];
       const double emission = x.size > 0 ? x.get(pdf, -kInfinity) : frames.score(item_, t, pdf);
-      Weight weight{extended(extended(from.scores.get(other, -kInfinity), scores[arc]), emission)};
+      Weight weight{extended(extended(from.scores.get(other, -kInfinity), emission), scores[arc])};
       if constexpr (kTropical) weight.cost = arc;
       if constexpr (kExpectation) weight.cost = from.costs[other] + frames.cost(item_, t, pdf);
       return weight;

@@ -1,13 +1,14 @@
 // A block takes one tile of one slice.
-#include <cstdlib>
-
 #include "graph/tiled/tiles.cuh"
 #include "graph/viterbi/viterbi.h"
 
 namespace torchext::graph::viterbi {
 namespace {
 
-template <bool kWithArcs, int kInFlight, int kResidentBlocks>
+constexpr int kInFlight = 2;
+constexpr int kResidentBlocks = 6;
+
+template <bool kWithArcs>
 __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
     best_row_kernel(const __grid_constant__ Rows rows, int32_t step) {
   __shared__ StagedArcs<kInFlight> staged;
@@ -40,13 +41,7 @@ __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
 }  // namespace
 
 void sweep_rows(const Rows& rows, Queue queue) {
-  auto kernel = rows.directions == 1 ? best_row_kernel<true, 2, 6> : best_row_kernel<false, 2, 6>;
-  if (const char* v = getenv("TUNE")) {  // TUNE
-    if (*v == '1') kernel = rows.directions == 1 ? best_row_kernel<true, 4, 4> : best_row_kernel<false, 4, 4>;
-    if (*v == '2') kernel = rows.directions == 1 ? best_row_kernel<true, 2, 4> : best_row_kernel<false, 2, 4>;
-    if (*v == '3') kernel = rows.directions == 1 ? best_row_kernel<true, 1, 8> : best_row_kernel<false, 1, 8>;
-    if (*v == '4') kernel = rows.directions == 1 ? best_row_kernel<true, 2, 5> : best_row_kernel<false, 2, 5>;
-  }
+  const auto kernel = rows.directions == 1 ? best_row_kernel<true> : best_row_kernel<false>;
   const bool overlaps = launches_may_overlap(kernel);
   const dim3 blocks(rows.tasks / kTileTasks, rows.directions, rows.slices);
   for (int32_t step = 0; step <= rows.frames; ++step)

@@ -5,8 +5,6 @@
 namespace torchext::graph::viterbi {
 namespace {
 
-TORCHEXT_DEVICE double without_nan(double score) { return std::isnan(score) ? kInfinity : score; }
-
 // A score and its state, whose sum is the better.
 struct FirstState {
   Weight best{-kInfinity};

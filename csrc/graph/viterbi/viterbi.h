@@ -64,7 +64,7 @@ class RowStep : public RowPlace<kPair> {
       issue_loads();
       for (int i = 0; i < kInFlight; ++i) {
         for (int k = 0; k < kPair; ++k)
-          best.offer(k, value[i].of[k] + arcs[i].weight + emission[i].of[k], first + i);
+          best.offer(k, value[i].of[k] + emission[i].of[k] + arcs[i].weight, first + i);
       }
     }
   }

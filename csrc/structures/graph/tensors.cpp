@@ -7,9 +7,12 @@ namespace {
 constexpr int64_t kMostEntries = int64_t{1} << 28;
 
 // The list is in the order of GraphTables, in torchext/structures/_graph_tables.py. After the tables come
-// the plan [1, n], and the summary as sizes.
+// the schedule and the plan [1, n], and the summary as sizes.
 enum Position : int8_t { kPlan = 10, kPdfCount, kMostArcWords, kMostFinalWords, kTraits, kTensorCount };
 enum Trait : int8_t { kPhones = 1, kTransitionIds = 2, kDeterministic = 4 };
+
+// The bits above those hold the packed sizes of the schedule.
+constexpr int kScheduleShift = 3;
 
 // Calls table(entries, rows...) for each tensor [rows, entries].
 template <class Sizes, class Rows, class Table>
@@ -33,6 +36,22 @@ void place_rows(T* next, int64_t entries, std::initializer_list<Array<T>*> rows)
     *row = {next, static_cast<int32_t>(entries)};
     next += entries;
   }
+}
+
+// Takes the schedule off the front of the table.
+Schedule take_schedule(Array<int32_t>& table, const ScheduleSizes& sizes, const Graphs& graphs,
+                       const char* name) {
+  Schedule schedule{sizes};
+  if (sizes.packed() == 0) return schedule;
+  const int64_t words = schedule.place(nullptr, graphs.state_count()) / int64_t{sizeof(int32_t)};
+  require_intact(words + kSizeBias < table.size && sizes.rows > 0 && sizes.tiles > 0 && sizes.classes > 0 &&
+                     sizes.ports >= graphs.segment_pdf.size,
+                 name);
+  char* first = reinterpret_cast<char*>(table.data);
+  table = {table.data + words, static_cast<int32_t>(table.size - words)};
+  if (reinterpret_cast<uintptr_t>(first) % alignof(ArcRow) != 0) return {};
+  schedule.place(first, graphs.state_count());
+  return schedule;
 }
 
 Plan view_plan(const Array<const int32_t>& table, const Graphs& graphs, const char* name) {
@@ -72,9 +91,11 @@ NewTables::NewTables(const Call& call, const TableSizes& sizes, const Summary& s
     tensors.push_back(call.empty({size + kSizeBias, 0}, DType::kInt32));
 }
 
-void NewTables::set_plan(const Call& call, std::span<const int32_t> plan) {
-  tensors[kPlan] = call.empty({1, std::ssize(plan)}, DType::kInt32);
-  backend::copy_bytes(tensors[kPlan].data_ptr(), plan.data(), plan.size_bytes(), call.queue());
+void NewTables::set_plan(const Call& call, std::span<const int32_t> words, const ScheduleSizes& schedule) {
+  tensors[kPlan] = call.empty({1, std::ssize(words)}, DType::kInt32);
+  backend::copy_bytes(tensors[kPlan].data_ptr(), words.data(), words.size_bytes(), call.queue());
+  tensors[kTraits] =
+      call.empty({tensors[kTraits].size(0) + (schedule.packed() << kScheduleShift), 0}, DType::kInt32);
 }
 
 GivenGraphs view_graphs(const Call& call, const TensorList& tensors, const char* name) {
@@ -91,8 +112,10 @@ GivenGraphs view_graphs(const Call& call, const TensorList& tensors, const char*
     entries = shape[1];
     place_rows(data, entries, {&first, &others...});
   });
-  given.plan = view_plan(call.array<const int32_t>(tensors[kPlan], name), given.tables, name);
   const int64_t traits = size_in(tensors[kTraits], name);
+  Array<int32_t> plan = call.array<int32_t>(tensors[kPlan], name);
+  given.schedule = take_schedule(plan, ScheduleSizes::unpacked(traits >> kScheduleShift), given.tables, name);
+  given.plan = view_plan(plan, given.tables, name);
   given.summary = {size_in(tensors[kPdfCount], name),       size_in(tensors[kMostArcWords], name),
                    size_in(tensors[kMostFinalWords], name), (traits & kPhones) != 0,
                    (traits & kTransitionIds) != 0,          (traits & kDeterministic) != 0};

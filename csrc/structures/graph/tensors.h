@@ -3,6 +3,7 @@
 
 #include "core/batch_arguments.h"
 #include "structures/graph/layout.h"
+#include "structures/graph/schedule.h"
 
 namespace torchext::graph {
 
@@ -16,13 +17,14 @@ struct NewTables {
   Tables<int32_t, double> tables;
 
   NewTables(const Call& call, const TableSizes& sizes, const Summary& summary);
-  // On the CPU only.
-  void set_plan(const Call& call, std::span<const int32_t> plan);
+  // On the CPU only. The words are those of a Schedule of these sizes, and then the Plan's.
+  void set_plan(const Call& call, std::span<const int32_t> words, const ScheduleSizes& schedule);
 };
 
 struct GivenGraphs {
   Graphs tables;
   Plan plan;
+  Schedule schedule;
   Summary summary;
 };
 

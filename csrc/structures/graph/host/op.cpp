@@ -4,6 +4,7 @@
 
 #include "parallel/algorithms.h"
 #include "structures/graph/host/plan.h"
+#include "structures/graph/host/schedule.h"
 #include "structures/graph/tensors.h"
 
 namespace torchext::graph {
@@ -104,13 +105,15 @@ Lists state_lists(Call& call, const Counts& counts, int64_t arcs) {
   return {ends, static_cast<int32_t>(states)};
 }
 
-// The tensors are the fields of GraphArrays. A single graph of `least_planned_arcs` or more gets a plan.
+// The tensors are the fields of GraphArrays. A single graph of `least_planned_arcs` or more gets a plan,
+// and a schedule too if that needs at most `most_scheduled_arcs`.
 TensorList tables(const Tensor& sources, const Tensor& targets, const Tensor& pdfs, const Tensor& scores,
                   const OptionalTensor& phones, const Tensor& words, const Tensor& word_ends,
                   const Tensor& initial_states, const Tensor& initial_scores, const Tensor& final_states,
                   const Tensor& final_scores, const Tensor& final_words, const Tensor& final_word_ends,
                   const OptionalTensor& transition_ids, const Counts& state_counts, const Counts& arc_counts,
-                  const Counts& initial_counts, const Counts& final_counts, int64_t least_planned_arcs) {
+                  const Counts& initial_counts, const Counts& final_counts, int64_t least_planned_arcs,
+                  int64_t most_scheduled_arcs) {
   Call call(sources, "sources");
   const Lists states = state_lists(call, state_counts, sources.numel());
   const Entries arcs(call, arc_counts, states, scores, "scores");
@@ -197,8 +200,12 @@ TensorList tables(const Tensor& sources, const Tensor& targets, const Tensor& pd
   }
   for (int32_t i = 0; i < starts.size(); ++i) out.initial.data[start(i)] = starts.score(i);
 
-  if (states.ends.size == 1 && arcs.size() >= larger<int64_t>(least_planned_arcs, 1))
-    made.set_plan(call, plan_of(call, out));
+  if (states.ends.size == 1 && arcs.size() >= larger<int64_t>(least_planned_arcs, 1)) {
+    auto [sizes, table] = schedule_of(out, most_scheduled_arcs);
+    const std::vector<int32_t> plan = plan_of(call, out);
+    table.insert(table.end(), plan.begin(), plan.end());
+    made.set_plan(call, table, sizes);
+  }
   return made.tensors;
 }
 
@@ -211,5 +218,5 @@ TORCHEXT_OPERATORS(
      "Tensor word_ends, Tensor initial_states, Tensor initial_scores, Tensor final_states, "
      "Tensor final_scores, Tensor final_words, Tensor final_word_ends, Tensor? transition_ids, "
      "int[] state_counts, int[] arc_counts, int[] initial_counts, int[] final_counts, "
-     "int least_planned_arcs) -> Tensor[]",
+     "int least_planned_arcs, int most_scheduled_arcs) -> Tensor[]",
      TORCH_BOX(torchext::graph::tables)})
