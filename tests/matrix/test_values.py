@@ -65,6 +65,18 @@ def test_block_diag_matmul(check, transpose):
         check("block_diag_matmul", randn(*leading, width), [randn(shape) for shape in shapes], transpose)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_many_blocks_of_unlike_shapes(device, dtype, layout):
+    """On the GPU they share launches. The rows are enough to be summed in parts, with a rest."""
+    shapes = [(1, 1), (130, 33), (16, 129), (0, 3), (32, 0), *((n % 19 + 1, n % 7 + 1) for n in range(50))]
+    height, width = map(sum, zip(*shapes, strict=True))
+    options = {"dtype": dtype, "layout": layout}
+    rows = 777 if device == "cuda" else 5
+    compare("block_diag_matmul", device, randn(rows, height), [randn(shape) for shape in shapes], **options)
+    compare("matmul_diag_blocks", device, randn(2, height, 37), randn(2, 37, width), shapes, **options)
+
+
 def test_matmul_diag_blocks(check):
     shapes = [(3, 2), (0, 2), (1, 1), (5, 9)]
     for leading, depth in [((), 0), ((), 1), ((), 1030), ((2, 3), 7)]:

@@ -34,6 +34,15 @@ def _as_blocks(flat: Tensor, rows: list[int], columns: list[int]) -> list[Tensor
     return [piece.view(*leading, r, c) for piece, r, c in zip(pieces, rows, columns, strict=True)]
 
 
+def _as_gradients(flat: Tensor, rows: list[int], columns: list[int]) -> list[Tensor]:
+    """As `_as_blocks`, with one view for each and not two where nothing will differentiate or trace them."""
+    if flat.dim() > 1 or flat.requires_grad or type(flat) is not Tensor:
+        return _as_blocks(flat, rows, columns)
+    starts = accumulate(map(mul, rows, columns), initial=int(flat.storage_offset()))
+    shapes, strides = zip(rows, columns, strict=True), [(width, 1) for width in columns]
+    return list(map(flat.as_strided, shapes, strides, starts))
+
+
 @_block_diag_matmul.gradient("x", "blocks")
 def _block_diag_gradient(
     grad: Tensor, x: Tensor, blocks: list[Tensor], transpose: bool, want_x: bool, want_blocks: bool
@@ -44,19 +53,14 @@ def _block_diag_gradient(
     shapes = [block.shape for block in blocks]
     rows, columns = [shape[-2] for shape in shapes], [shape[-1] for shape in shapes]
     a, b = (grad, x) if transpose else (x, grad)
-    flat = _matmul_diag_blocks(a.mT, b, rows, columns)
-    if flat.dim() > 1 or flat.requires_grad or type(flat) is not Tensor:
-        return grad_x, _as_blocks(flat, rows, columns)
-    # One view for each block and not two, where nothing will differentiate or trace them.
-    starts = accumulate(map(mul, rows, columns), initial=0)
-    return grad_x, list(map(flat.as_strided, shapes, [(width, 1) for width in columns], starts))
+    return grad_x, _as_gradients(_matmul_diag_blocks(a.mT, b, rows, columns), rows, columns)
 
 
 @_matmul_diag_blocks.gradient("a", "b")
 def _diag_blocks_gradient(
     grad: Tensor, a: Tensor, b: Tensor, rows: list[int], columns: list[int], want_a: bool, want_b: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    blocks = _as_blocks(grad.contiguous(), rows, columns)
+    blocks = _as_gradients(grad.contiguous(), rows, columns)
     return (
         _block_diag_matmul(b, blocks, True).mT if want_a else None,
         _block_diag_matmul(a.mT, blocks, False) if want_b else None,

@@ -1,5 +1,5 @@
 #include "matrix/arguments.h"
-#include "parallel/products.h"
+#include "matrix/blocks/small_products.h"
 
 namespace torchext::matrix {
 namespace {
@@ -30,7 +30,7 @@ class Products {
   // `result` holds every c.
   void run(Call& call, const Tensor& result) const {
     if (leaves_gaps_) call.fill_bytes(result, 0);
-    multiply(list_, call);
+    if (!multiply_small(list_, call.queue())) multiply(list_, call);
   }
 
  private:
