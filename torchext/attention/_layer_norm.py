@@ -4,8 +4,9 @@ from torch import Tensor
 
 from torchext._ops import native, publish
 from torchext._ops.arguments import number, wide
+from torchext._ops.library import constants
 
-_MOMENTS = 3
+(_MOMENTS,) = constants("moment_fields")
 
 
 @native

@@ -6,9 +6,11 @@ from torch import Tensor
 
 from torchext._ops import native, publish
 from torchext._ops.arguments import choice, number, tensor
+from torchext._ops.library import constants
 
 # What an end of the map in csrc/matrix/triangles/triangles.h holds.
-LOWER, UPPER, BOTH, PACKED = 1, 2, 3, 5
+LOWER, UPPER, PACKED = constants("triangle_lower", "triangle_upper", "triangle_packed")
+BOTH = LOWER | UPPER
 _SOURCES = ("lower", "upper", "mean")
 _FILLS = ("lower", "upper", "symmetric")
 
@@ -34,8 +36,8 @@ def _packed_diagonal_forward(packed: Tensor) -> Tensor:
 
 
 @native
-def _packed_diagonal_backward(packed: Tensor) -> Tensor:
-    return packed.new_empty(packed.shape)
+def _packed_diagonal_backward(grad: Tensor) -> Tensor:
+    return grad.new_empty(*grad.shape[:-1], grad.shape[-1] * (grad.shape[-1] + 1) // 2)
 
 
 @native
@@ -43,16 +45,19 @@ def _update_packed_diagonal(packed: Tensor) -> Tensor:
     return packed.new_empty(packed.shape)
 
 
+def _shaped(gradient: Tensor, shape: torch.Size) -> Tensor:
+    """A compiler cannot see that a size which went through a square root comes back the same."""
+    return gradient.view(shape) if isinstance(shape[-1], torch.SymInt) else gradient
+
+
 @_map_triangles.gradient("x")
 def _map_gradient(grad: Tensor, x_shape: torch.Size, source: int, target: int, factor: float) -> Tensor:
-    result = _map_triangles(grad, target, source, factor)
-    # A compiler cannot see that a size which went through a square root comes back the same.
-    return result.view(x_shape) if isinstance(x_shape[-1], torch.SymInt) else result
+    return _shaped(_map_triangles(grad, target, source, factor), x_shape)
 
 
 @_packed_diagonal_forward.gradient("packed")
 def _packed_diagonal_gradient(grad: Tensor, packed_shape: torch.Size) -> Tensor:
-    return _packed_diagonal_backward(grad, grad.new_empty(()).expand(packed_shape))
+    return _shaped(_packed_diagonal_backward(grad), packed_shape)
 
 
 @_update_packed_diagonal.gradient("packed")

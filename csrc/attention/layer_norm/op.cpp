@@ -1,4 +1,5 @@
 #include "attention/layer_norm/layer_norm.h"
+#include "core/constants.h"
 #include "parallel/rows_binding.h"
 
 namespace torchext::attention {
@@ -57,6 +58,8 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const Tensor& x, const O
 
 }  // namespace
 }  // namespace torchext::attention
+
+TORCHEXT_CONSTANT(moment_fields, torchext::attention::kMomentFields);
 
 TORCHEXT_OPERATORS(
     {"_layer_norm_forward(Tensor x, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor)",

@@ -1,10 +1,11 @@
+#include "core/constants.h"
 #include "matrix/arguments.h"
 #include "matrix/triangles/triangles.h"
 
 namespace torchext::matrix {
 namespace {
 
-// The bits of an end of the map, as in torchext/matrix/_triangles.py.
+// The bits of an end of the map.
 constexpr int64_t kLower = 1;
 constexpr int64_t kUpper = 2;
 constexpr int64_t kPacked = 4;
@@ -66,11 +67,11 @@ Tensor diagonal(const Tensor& packed) {
   return result;
 }
 
-Tensor diagonal_backward(const Tensor& grad, const Tensor& packed) {
-  const Call call(packed, "packed");
-  const int64_t side = packed_side(call, packed);
-  const Stack in = matching(call, grad, "grad", dtype_of(packed), shape_of(packed, 1, {side}));
-  Tensor result = empty_like(call, packed);
+Tensor diagonal_backward(const Tensor& grad) {
+  const Call call(grad, "grad");
+  const Stack in = floating(call, grad, "grad", 1, "[..., N]");
+  require(in.columns() <= kLongestSide, "grad: expected at most 2^24 columns, got ", in.columns());
+  Tensor result = call.empty(shape_of(grad, 1, {triangle_size(in.columns())}), in.view.dtype);
   spread_diagonal(in.view, flattened(Stack(result).view), static_cast<int64_t>(result.element_size()),
                   call.queue());
   return result;
@@ -88,11 +89,15 @@ Tensor updated_diagonal(const Tensor& packed, double scale, double shift) {
 }  // namespace
 }  // namespace torchext::matrix
 
+TORCHEXT_CONSTANT(triangle_lower, torchext::matrix::kLower);
+TORCHEXT_CONSTANT(triangle_upper, torchext::matrix::kUpper);
+TORCHEXT_CONSTANT(triangle_packed, torchext::matrix::kPacked | torchext::matrix::kLower);
+
 TORCHEXT_OPERATORS({"_map_triangles(Tensor x, int source, int target, float factor) -> Tensor",
                     TORCH_BOX(torchext::matrix::map)},
                    {"_packed_diagonal_forward(Tensor packed) -> Tensor",
                     TORCH_BOX(torchext::matrix::diagonal)},
-                   {"_packed_diagonal_backward(Tensor grad, Tensor packed) -> Tensor",
+                   {"_packed_diagonal_backward(Tensor grad) -> Tensor",
                     TORCH_BOX(torchext::matrix::diagonal_backward)},
                    {"_update_packed_diagonal(Tensor packed, float scale, float shift) -> Tensor",
                     TORCH_BOX(torchext::matrix::updated_diagonal)})
