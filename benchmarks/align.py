@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Bench, check, kernel_times, peak_bytes, processor_time
+from benchmarks.harness import Bench, check, peak_bytes, processor_time
 from torchext import align
 
 AMINO_ACIDS = torch.tensor(list(b"ARNDCQEGHILKMFPSTWYV"), dtype=torch.uint8)
@@ -34,7 +34,7 @@ def tokens(bench: Bench, count: int, length: int) -> Tensor:
 def measure(
     bench: Bench, name: str, function: Callable[..., Any], a: Tensor, b: Tensor, **options: Any
 ) -> None:
-    """Checks the last pairs against the CPU, and records the GPU's rate and where its time goes."""
+    """Checks the last pairs against the CPU, and records the GPU's rate."""
     if not bench.wants(name):
         return
     work = partial(function, a, b, **options)
@@ -46,7 +46,7 @@ def measure(
     time = bench.time(work)
     cells = result.numel() * a.shape[1] * b.shape[1]
     figures = {"pairs": result.numel(), "ours_us": time, "ours_gcups": cells / time / 1e3}
-    bench.record(name, **figures, peak_bytes=peak_bytes(work), kernels_us=kernel_times(work, 2))
+    bench.record(name, **figures, peak_bytes=peak_bytes(work))
 
 
 def substitutions(a: Tensor, b: Tensor) -> Tensor:
@@ -175,7 +175,7 @@ def one_thread(bench: Bench, length: int) -> None:
 
 def run(bench: Bench) -> None:
     if bench.on_gpu:
-        latency(bench)  # first, because launches are slower once the profiler has run
+        latency(bench)
         for length in GPU_COUNTS:
             throughput(bench, length)
         return

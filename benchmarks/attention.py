@@ -1,7 +1,7 @@
 """The attention operators against the strongest PyTorch formulations that we know, eager and compiled.
 
-Times are of forward plus backward, as replays of CUDA graphs, but beam_step is forward only. A floor is
-the bytes that must move over the measured copy rate.
+Times are of forward plus backward, both as replays of CUDA graphs and from Python, but beam_step is forward
+only. A floor is the bytes that must move over the measured copy rate.
 """
 
 import inspect
@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.harness import Bench, check, kernel_times, peak_bytes
+from benchmarks.harness import Bench, check, peak_bytes
 from torchext import attention
 
 Function = Callable[..., Any]
@@ -248,15 +248,17 @@ def measure(bench: Bench, name: str, problem: Problem, target: float | None) -> 
         for actual, wanted in zip(work(), expected, strict=True):
             check(f"{name}, {label}", actual, wanted, tolerance)
     del expected
-    times = {label: bench.time(work, graph=True) for label, work in works.items()}
-    best = min((label for label in works if label != "ours"), key=times.__getitem__)
+    figures: dict[str, Any] = {}
+    for label, work in works.items():
+        figures |= bench.both_times(label, work, seconds=0.04)
+    best = min((label for label in works if label != "ours"), key=lambda label: figures[f"{label}_us"])
     floor = problem.floor_bytes / bench.copy_rate
-    figures: dict[str, Any] = {f"{label}_us": time for label, time in times.items()} | {"floor_us": floor}
+    figures["floor_us"] = floor
     if bench.on_gpu:
         figures |= {"target_us": target * floor} if target else {}
         figures["ours_peak_mb"] = peak_bytes(works["ours"]) / 1e6
         figures["fastest_rival_peak_mb"] = peak_bytes(works[best]) / 1e6
-    bench.record(name, **figures)
+    bench.record(name, works["ours"], **figures)
 
 
 def small_call(bench: Bench, name: str) -> None:
@@ -286,7 +288,3 @@ def run(bench: Bench) -> None:
         small_call(bench, name)
     for name, make, target in wanted:
         measure(bench, name, make(), target)
-    # Profiles come last, because launches stay slower once the profiler has run.
-    for name, make, _ in wanted if bench.on_gpu else ():
-        problem = make()
-        bench.record(f"{name}, by kernel", kernels_us=kernel_times(problem.work(problem.ours)))

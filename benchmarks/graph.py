@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 
 from benchmarks._graph_baselines import CompiledScatters, SparseProducts
-from benchmarks.harness import Bench, check
-from torchext import Graph, LatticeBatch, graph, io
+from benchmarks.harness import Bench, check, peak_bytes
+from torchext import Graph, GraphBatch, LatticeBatch, graph, io
 
 
-def measure_shared(
-    bench: Bench, name: str, item: Graph, shape: tuple[int, int, int], leak: float, target: int
-) -> None:
+def measure_shared(bench: Bench, name: str, item: Graph, shape: tuple[int, int, int], leak: float) -> None:
     scores = torch.randn(shape, device=bench.device, requires_grad=True)
     lengths = torch.full(shape[:1], shape[1], device=bench.device)
     shared = item.to(bench.device)
@@ -23,24 +21,29 @@ def measure_shared(
         total = graph.log_partition(scores, shared, lengths, leaky_hmm=leak)
         return total, torch.autograd.grad(total.sum(), scores)[0]
 
-    figures = {"ours_us": bench.time(ours), "target_us": target}
-    for key, baseline in (("sparse_us", SparseProducts), ("compiled_us", CompiledScatters)):
+    figures = bench.both_times("ours", ours)
+    works: dict[str, Callable[[], object]] = {}
+    for key, baseline in (("sparse", SparseProducts), ("compiled", CompiledScatters)):
         plain = functools.partial(baseline(item, shape[2], leak, bench.device), scores)
         for actual, expected in zip(ours(), plain(), strict=True):
             check(name, actual, expected, 1e-4)
-        figures[key] = bench.time(plain, graph=True)
+        figures |= bench.both_times(key, plain)
+        works[key] = plain
+    if bench.on_gpu:
+        figures["ours_peak_mb"] = peak_bytes(ours) / 1e6
+        fastest = min(works, key=lambda key: figures[f"{key}_us"])
+        figures["fastest_rival_peak_mb"] = peak_bytes(works[fastest]) / 1e6
     bench.record(name, ours, **figures)
 
 
 def measure_others(bench: Bench, item: Graph, shape: tuple[int, int, int]) -> None:
-    """The other uses of a shared graph. Those in the tropical semiring sweep float64 logs."""
+    """The other uses of a shared graph."""
     scores = torch.randn(shape, device=bench.device, requires_grad=True)
     lengths = torch.full(shape[:1], shape[1], device=bench.device)
     targets = torch.randint(shape[2], shape[:2], device=bench.device)
     shared = item.to(bench.device)
     calls: dict[str, Callable[[], object]] = {
         "wsj smbr": lambda: torch.autograd.grad(graph.smbr_loss(scores, shared, targets, lengths), scores),
-        "wsj best path": lambda: graph.best_path(scores.detach(), shared, lengths),
         "wsj lattices": lambda: graph.make_lattices(scores.detach(), shared, lengths, beam=4.0),
     }
     for name, call in calls.items():
@@ -48,6 +51,20 @@ def measure_others(bench: Bench, item: Graph, shape: tuple[int, int, int]) -> No
             result = call()
             sizes = {"edges": result.num_edges} if isinstance(result, LatticeBatch) else {}
             bench.record(name, ours_us=bench.time(call), **sizes)
+
+    def best_path() -> Tensor:
+        return graph.best_path(scores.detach(), shared, lengths).score
+
+    def gradient() -> Tensor:
+        return torch.autograd.grad(graph.log_partition(scores, shared, lengths).sum(), scores)[0]
+
+    if bench.wants(name := "wsj best path"):
+        on_cpu = graph.best_path(
+            scores.detach()[-1:].cpu(), GraphBatch.from_graphs([item]), lengths[-1:].cpu()
+        )
+        check(name, best_path()[-1:], on_cpu.score, 1e-6)
+        times = bench.both_times("ours", best_path) | bench.both_times("log_partition_and_gradient", gradient)
+        bench.record(name, best_path, **times)
 
 
 def chain_sized(states: int = 30_000, arcs: int = 200_000, pdfs: int = 6000) -> Graph:
@@ -110,8 +127,8 @@ def run(bench: Bench) -> None:
     if bench.data is not None:
         wsj = io.read_graph(bench.data / "graphs" / "wsj_den.fst.gz")
         if bench.wants("wsj denominator"):
-            measure_shared(bench, "wsj denominator", wsj, (items, 700, 84), 0.0, 15_000)
+            measure_shared(bench, "wsj denominator", wsj, (items, 700, 84), 0.0)
         measure_others(bench, wsj, (items, 700, 84))
     if bench.wants("chain-sized"):
-        measure_shared(bench, "chain-sized", chain_sized(), (items, 50, 6000), 1e-5, 10_000)
+        measure_shared(bench, "chain-sized", chain_sized(), (items, 50, 6000), 1e-5)
     measure_ctc(bench, items // 2)

@@ -1,7 +1,7 @@
 """The matrix operators against the strongest PyTorch formulations that we know, eager and compiled.
 
-Times are of forward plus backward in float32, as replays of CUDA graphs, unless a row's name says otherwise.
-A floor is the bytes that must move over the measured copy rate.
+Times are of forward plus backward in float32 unless a row's name says otherwise, both as replays of CUDA
+graphs and from Python. A floor is the bytes that must move over the measured copy rate.
 """
 
 import random
@@ -159,14 +159,41 @@ def block_shapes() -> tuple[list[int], list[int]]:
     return [draw.randint(16, 128) for _ in range(64)], [draw.randint(16, 128) for _ in range(64)]
 
 
+def padding(inside: Tensor) -> tuple[Function, Function]:
+    """From `[N, the count of inside]` to `[blocks, N, width]`, and back. Each is the other's gradient."""
+    columns = (inside.flatten().cumsum(0) - 1).view_as(inside)
+    blocks, places = inside.nonzero().T.contiguous()
+
+    def pad(x: Tensor, *_: Tensor) -> Tensor:
+        return torch.where(inside, x[:, columns], 0).transpose(0, 1)
+
+    def cut(x: Tensor, *_: Tensor) -> Tensor:
+        return x.transpose(0, 1)[:, blocks, places]
+
+    return with_gradient(pad, cut), with_gradient(cut, pad)
+
+
+def paddings(rows: list[int], columns: list[int]) -> list[tuple[Function, Function]]:
+    """Those of the blocks' rows, of their columns, and of their entries."""
+    high, wide = (torch.arange(max(sides)) < torch.tensor(sides)[:, None] for sides in (rows, columns))
+    return [padding(high), padding(wide), padding((high[:, :, None] & wide[:, None]).flatten(1))]
+
+
 def block_diag_matmul() -> Problem:
     rows, columns = block_shapes()
+    (pad, _), (_, cut), (pad_blocks, _) = paddings(rows, columns)
+
+    def padded(x: Tensor, *blocks: Tensor) -> Any:
+        whole = pad_blocks(torch.cat([block.flatten() for block in blocks])[None])
+        return cut(torch.bmm(pad(x), whole.view(-1, max(rows), max(columns))))
+
     return Problem(
         lambda x, *blocks: matrix.block_diag_matmul(x, blocks),
         {
             "loop": lambda x, *blocks: torch.cat(
                 [a @ b for a, b in zip(x.split(rows, 1), blocks, strict=True)], 1
-            )
+            ),
+            "padded_bmm": padded,
         },
         [randn(BLOCK_ROWS, sum(rows)), *map(randn, rows, columns)],
         3 + 2 * sum(columns) / sum(rows),
@@ -175,9 +202,19 @@ def block_diag_matmul() -> Problem:
 
 def matmul_diag_blocks() -> Problem:
     rows, columns = block_shapes()
+    (pad_rows, _), (pad_columns, _), (_, cut) = paddings(rows, columns)
+
+    def padded(a: Tensor, b: Tensor) -> list[Tensor]:
+        flat = cut(torch.bmm(pad_rows(a.T).mT, pad_columns(b)).flatten(1)[:, None])[0]
+        pieces = flat.split([r * c for r, c in zip(rows, columns, strict=True)])
+        return [piece.view(r, -1) for piece, r in zip(pieces, rows, strict=True)]
+
     return Problem(
         lambda a, b: matrix.matmul_diag_blocks(a, b, list(zip(rows, columns, strict=True))),
-        {"loop": lambda a, b: [x @ y for x, y in zip(a.split(rows), b.split(columns, 1), strict=True)]},
+        {
+            "loop": lambda a, b: [x @ y for x, y in zip(a.split(rows), b.split(columns, 1), strict=True)],
+            "padded_bmm": padded,
+        },
         [randn(sum(rows), BLOCK_ROWS), randn(BLOCK_ROWS, sum(columns))],
         3 + 3 * sum(columns) / sum(rows),
     )
@@ -337,9 +374,10 @@ def prepare(bench: Bench, name: str) -> tuple[dict[str, Work], float]:
 
 
 def measure(bench: Bench, name: str, works: dict[str, Work], floor_bytes: float) -> None:
-    times = {f"{key}_us": bench.time(work, graph=True, seconds=0.1) for key, work in works.items()}
-    best = min(time for key, time in times.items() if key != "ours_us")
-    bench.record(name, None, **times, best_torch_us=best, floor_us=floor_bytes / bench.copy_rate)
+    times: dict[str, float] = {}
+    for key, work in works.items():
+        times |= bench.both_times(key, work, seconds=0.025)
+    bench.record(name, None, **times, floor_us=floor_bytes / bench.copy_rate)
 
 
 def run(bench: Bench) -> None:
