@@ -163,7 +163,7 @@ class TileTable {
   void add(Stage stage, const Cut& cut, int32_t first_row, int32_t first_list) {
     const int64_t warp = std::ranges::min_element(loads_[stage]) - loads_[stage];
     const auto number = static_cast<int32_t>(tiles.size());
-    int32_t& first = firsts[(stage * kScheduleWarps) + warp];
+    int32_t& first = firsts[(int64_t{stage} * kScheduleWarps) + warp];
     (first < 0 ? first : tiles[lasts_[stage][warp]].next) = number;
     lasts_[stage][warp] = number;
     loads_[stage][warp] += cut.rows + kRowsToFinish;
