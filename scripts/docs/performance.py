@@ -18,11 +18,11 @@ _EXTRAS = {
 _HIDDEN = {"name", "case", "commit", "baseline", "kernels_us", "target_us"}
 _UNITS = {"_mb": " MB", "_gcups": " GCUPS", "_bytes": " bytes"}
 _STEPS = {
-    "align units": "ReadOptions|AlignUnits|LinkPicks|Memset",
-    "read cells (twice with alignment)": "ReadCells",
-    "sum pieces and edges": "SumPieces|MakeArcs",
-    "sweep": "sweep",
-    "write the gradient": "write_rows",
+    "align units": "align_units|Memset",
+    "read cells (twice with alignment)": "gather_cells",
+    "sum pieces and edges": "gather_pieces|sweep_batch",
+    "sweep": "sweep_kernel",
+    "write the gradient": "write_rows|write_sparse",
     "edge values, back to cells, and the loss": "",
 }
 _PROFILED = ("smbr utterances float32", "smbr frames float32", "align+smbr cards float32")

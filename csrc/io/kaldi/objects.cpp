@@ -67,7 +67,8 @@ bool text_fst_follows(Input& input) {
   for (int state = 0; state < 2; ++state) {
     const size_t first = ahead;
     while (ahead < first + 10 && is_digit(input.peek_beyond(ahead))) ++ahead;
-    if (ahead == first || input.peek_beyond(ahead++) != '\t') return false;
+    if (ahead == first || input.peek_beyond(ahead) != '\t') return false;
+    ++ahead;
   }
   return true;
 }
