@@ -7,10 +7,11 @@ from torch import Tensor
 
 from torchext._ops import composite, native, publish
 from torchext._ops.arguments import integer, integers, ranked, wide
+from torchext._ops.library import constants
 from torchext.attention._softmax import masked_softmax
 
-#: kMostSelected of beam_step.h. For a larger k the native operator returns every candidate's score.
-_MOST_SELECTED = 512
+#: For a larger k the native operator returns every candidate's score.
+(_MOST_SELECTED,) = constants("most_selected")
 
 
 class BeamStep(NamedTuple):

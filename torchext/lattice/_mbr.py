@@ -23,13 +23,13 @@ from torchext.structures import BestPath
 class MbrResult(NamedTuple):
     """What `mbr_decode` returns. W is the most words that any item has, and the padding is 0."""
 
-    #: `[B, W]`
+    #: `[B, W]`: word ids.
     words: Tensor
     #: `[B, W]`: the probability that the word is right, going by the lattice.
     confidences: Tensor
     #: `[B, W]`: the mean frame at which the word's edges start, rounded.
     word_frames: Tensor
-    #: `[B]`
+    #: `[B]`: how many words each item has.
     word_lengths: Tensor
     #: `[B]`: an upper bound on the mean edit distance between these words and those of the paths.
     expected_errors: Tensor

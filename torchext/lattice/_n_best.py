@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchext._ops import naming_items, native, needs_gradient
 from torchext._ops.arguments import integer
+from torchext._ops.library import constants
 from torchext.lattice._arguments import (
     OPTIONAL_SCORES,
     SCORING_SCHEMA,
@@ -22,18 +23,17 @@ from torchext.lattice._arguments import (
 from torchext.lattice._edge_sums import scatter
 from torchext.structures import _tables
 
-# kMostHypotheses of csrc/lattice/n_best/op.cpp.
-_MOST_HYPOTHESES = 2**24
+(_MOST_HYPOTHESES,) = constants("most_hypotheses")
 
 
 class NBest(NamedTuple):
     """What `n_best` returns. Where a lattice has too few sequences, the rest score -inf and have no words."""
 
-    #: `[B, n]`, best first.
+    #: `[B, n]`: the score of each sequence, best first.
     score: Tensor
-    #: `[B, n, W]`, padded with 0. W is the most words that any of them has.
+    #: `[B, n, W]`: word ids, padded with 0. W is the most words that any of them has.
     words: Tensor
-    #: `[B, n]`
+    #: `[B, n]`: how many words each sequence has.
     word_lengths: Tensor
 
 
@@ -119,7 +119,7 @@ def _sums_gradient(
 def _search(lattices: Lattices, scoring: Scoring, n: int, want_paths: bool) -> tuple[NBest, Tensor, Tensor]:
     """The lists, in float64, then their paths' edges and `[B, n]`: where each path's end."""
     if not 1 <= integer(n, "n") <= _MOST_HYPOTHESES:
-        raise ValueError(f"n: expected 1 to 2^24, got {n}")
+        raise ValueError(f"n: expected 1 to {_MOST_HYPOTHESES}, got {n}")
     size = scoring.lattices[0].new_empty(integer(n, "n"), 0)
     *best, edges, ends = naming_items((lattices,), _lattice_n_best_forward, *scoring, size, want_paths)
     return NBest(*best), edges, ends

@@ -1,4 +1,5 @@
 #include "attention/beam_step/beam_step.h"
+#include "core/constants.h"
 #include "parallel/rows_binding.h"
 
 namespace torchext::attention {
@@ -59,6 +60,8 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& logits, const Tensor& b
 
 }  // namespace
 }  // namespace torchext::attention
+
+TORCHEXT_CONSTANT(most_selected, torchext::attention::kMostSelected);
 
 TORCHEXT_OPERATORS(
     {"_beam_step_forward(Tensor logits, Tensor beam_scores, SymInt k, Tensor? banned, "

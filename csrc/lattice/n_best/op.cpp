@@ -1,3 +1,4 @@
+#include "core/constants.h"
 #include "core/path_results.h"
 #include "lattice/arguments.h"
 #include "lattice/n_best/n_best.h"
@@ -60,6 +61,8 @@ Tensor n_best_backward(const Tensor& grad, const TensorList& lattices, const Ten
 
 }  // namespace
 }  // namespace torchext::lattice
+
+TORCHEXT_CONSTANT(most_hypotheses, torchext::lattice::kMostHypotheses);
 
 TORCHEXT_OPERATORS(
     {"_lattice_n_best_forward(Tensor? scores, Tensor[] lattices, Tensor? log_prior, Tensor? edge_scores, "
