@@ -88,19 +88,21 @@ TORCHEXT_HD int64_t first_slot(const Lists& items, int32_t item) {
 
 struct Vote {
   double flow = 0;
-  int32_t frame = 0;
+  double frames = 0;  // times the flow
+
+  TORCHEXT_HD Vote operator+(const Vote& other) const { return {flow + other.flow, frames + other.frames}; }
 };
 
-// Sorted by slot, which is the upper half of a key, and then by word.
+// A key has a slot as its upper half, and a word as its lower. They rise.
 struct Ballot {
-  Sorted<uint64_t> sorted;
+  Array<uint64_t> keys;
   Array<Vote> votes;
 
   TORCHEXT_HD int32_t first_of(uint64_t slot) const {
     int32_t low = 0;
-    for (int32_t high = sorted.keys.size; low < high;) {
+    for (int32_t high = keys.size; low < high;) {
       const int32_t middle = low + ((high - low) / 2);
-      if (sorted.keys[middle] >> 32U < slot) {
+      if (keys[middle] >> 32U < slot) {
         low = middle + 1;
       } else {
         high = middle;
@@ -114,16 +116,9 @@ struct Ballot {
     RatedWord held{.word = holds};
     RatedWord best;
     double none = 1;
-    for (int32_t at = first_of(slot), end = first_of(slot + 1); at < end;) {
-      const uint64_t key = sorted.keys[at];
-      double flow = 0;
-      double frames = 0;
-      for (; at < end && sorted.keys[at] == key; ++at) {
-        const Vote vote = votes[sorted.values[at]];
-        flow += vote.flow;
-        frames += vote.flow * vote.frame;
-      }
-      const RatedWord rated{flow / kWholeFlow, static_cast<int32_t>(key),
+    for (int32_t at = first_of(slot), end = first_of(slot + 1); at < end; ++at) {
+      const auto [flow, frames] = votes[at];
+      const RatedWord rated{flow / kWholeFlow, static_cast<int32_t>(keys[at]),
                             static_cast<int32_t>(std::floor((frames / flow) + 0.5))};
       none -= rated.confidence;
       if (rated.word == holds) held = rated;
@@ -145,6 +140,27 @@ TORCHEXT_DEVICE void each_vote(const Round& round, int32_t index, const Visit& v
   Rows(round, item).each_filling(index, [&](int32_t slot, double flow) {
     visit(item, first_slot(round.items, item) + slot - 1, flow);
   });
+}
+
+// The sum of the votes for each distinct key.
+Ballot add_up(Workspace& work, const Sorted<uint64_t>& sorted, Array<const Vote> votes) {
+  const Array<bool> is_last = work.scratch<bool>(votes.size);
+  for_each(
+      TORCHEXT_LAMBDA(int32_t at) {
+        is_last.set(at, at + 1 == votes.size || sorted.keys[at] != sorted.keys[at + 1]);
+      },
+      votes.size, work.queue());
+  const Array<const int32_t> lasts = compact(work, is_last).old_of_new;
+  const Ballot ballot{work.scratch<uint64_t>(lasts.size), work.scratch<Vote>(lasts.size)};
+  sum_lists(
+      TORCHEXT_LAMBDA(int32_t run) { return Range{lasts.get(run - 1, -1) + 1, lasts[run] + 1}; },
+      TORCHEXT_LAMBDA(int32_t at) { return votes[sorted.values.get(at, -1)]; },
+      TORCHEXT_LAMBDA(int32_t run, const Vote& sum) {
+        ballot.keys.set(run, sorted.keys[lasts[run]]);
+        ballot.votes.set(run, sum);
+      },
+      lasts.size, work.queue());
+  return ballot;
 }
 
 Ballot collect_votes(Workspace& work, const Batch& batch, const Round& round, int32_t slots) {
@@ -169,11 +185,12 @@ Ballot collect_votes(Workspace& work, const Batch& batch, const Round& round, in
           const auto edge =
               static_cast<int32_t>(static_cast<uint32_t>(link.edge) - lattice.rows(kEdges).begin);
           keys.set(at, (static_cast<uint64_t>(slot) << 32U) | static_cast<uint32_t>(link.word));
-          votes.set(at++, {flow, clamped(lattice[kStateFrame][lattice[kSource][edge]], 0, INT32_MAX - 1)});
+          const int32_t frame = clamped(lattice[kStateFrame][lattice[kSource][edge]], 0, INT32_MAX - 1);
+          votes.set(at++, {flow, flow * frame});
         });
       },
       counts.size, work.queue());
-  return {stable_sort(work, Array<const uint64_t>(keys), 32 + bits_for(slots)), votes};
+  return add_up(work, stable_sort(work, Array<const uint64_t>(keys), 32 + bits_for(slots)), votes);
 }
 
 // Replaces the transcripts with ones from `work`.
