@@ -154,7 +154,7 @@ class ListMaker {
         first_(first),
         room_(static_cast<int32_t>(tally->room)),
         longest_(smaller(rankings.n, room_ / kSquadLists)),
-        trie_{keys + (2 * kKeysEach * int64_t{first}), kKeysEach * room_},
+        trie_{keys + (int64_t{first} * 2 * kKeysEach), kKeysEach * room_},
         squad_keys_(trie_.data + trie_.size + (int64_t{own_squad()} * 2 * kKeysEach * longest_)) {}
 
   // By a squad.

@@ -207,7 +207,7 @@ void differentiate_sums(Workspace& work, const Skeleton& skeleton, const Sequenc
         };
         double whole = trellis.skeleton.is_nan(item) ? kNaN : 0.0;
         for (int32_t sequence = 0; sequence < pairs.count; ++sequence) whole += std::fabs(incoming(sequence));
-        if (!(whole > 0 && whole < kInfinity)) {
+        if (whole == 0 || !std::isfinite(whole)) {
           if (whole != 0)
             share_among_members(item_edges[item], [&](int32_t edge) { by_edge.set(edge, double{kNaN}); });
           return;

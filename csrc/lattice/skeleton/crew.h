@@ -158,7 +158,7 @@ TORCHEXT_DEVICE void share_among_squads(const Range& range, const Visit& visit) 
   sync_crew();
 }
 
-// One member runs visit(row, column) for each row and each column below `width`.
+// One member runs visit(row, column) for each row and each column below `width`, which is 2^27 or less.
 template <class Visit>
 TORCHEXT_DEVICE void share_cells(const Range& rows, int32_t width, const Visit& visit) {
   if (kOnGpu && rows.size() < kSquads) {
@@ -170,7 +170,5 @@ TORCHEXT_DEVICE void share_cells(const Range& rows, int32_t width, const Visit& 
     });
   }
 }
-// The widest that share_cells takes.
-constexpr int32_t kMostColumns = 1 << 27;
 
 }  // namespace torchext::lattice
