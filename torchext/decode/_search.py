@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchext._ops import native, publish
 from torchext._ops.arguments import integer, listed, number, optional_tensor, ranked, tensor, wide
+from torchext._ops.help import explained
 from torchext.structures import LatticeBatch
 from torchext.structures._batch import UNLABELLED
 from torchext.structures._build import FrameLattices, build_lattices, build_tensors
@@ -152,6 +153,7 @@ def lattice_arrays(
     )
 
 
+@explained(best_path, lattice_beam="how far below the best score the best whole path through an edge may be.")
 def make_lattices(
     scores: Tensor,
     graph: DecodingGraph | Sequence[Tensor],
@@ -172,20 +174,6 @@ def make_lattices(
     Edges store `scores - log_prior` and the graph's scores, both unscaled, so give the lattice functions the
     same scales. An item without a path gets an empty lattice, and NaN or +inf that the search reads raises
     ValueError. Sizes depend on the data, so this waits for the GPU and cannot be captured in a CUDA graph.
-
-    Args:
-        scores: `[B, T, V]`, the network's log score for each frame and pdf, in any floating dtype.
-        graph: a `DecodingGraph` on the device of `scores`, which all items share.
-        lengths: `[B]`, each item's frames, on that device.
-        lattice_beam: how far below the best score the best whole path through an edge may be.
-        beam: how far below a frame's best score a state may be, and stay active.
-        max_active: the most states that a frame keeps before its frameless arcs, or None for no limit.
-        min_active: the fewest that it keeps, whatever the beam, if there are so many.
-        allow_partial: whether a path may end anywhere, when no final state is active after the last frame.
-        acoustic_scale: multiplies `scores - log_prior`.
-        graph_scale: multiplies the graph's arc and final scores.
-        word_penalty: is added for each word, so a positive one favours more words.
-        log_prior: `[V]`, is subtracted from each frame's scores. -inf rules its pdf out.
     """
     arrays = lattice_arrays(
         scores,

@@ -7,9 +7,10 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from torchext._ops.library import constants
 from torchext.structures._graph_tables import GraphArrays
 
-MOST_STATES = 1 << 29  # kMostStates of csrc/decode/graph.h
+(MOST_STATES,) = constants("decode_most_states")
 
 Array = npt.NDArray[Any]
 

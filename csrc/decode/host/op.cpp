@@ -1,5 +1,6 @@
 // Sorts a DecodingGraph's arcs, on the host, and finds any cycle of frameless arcs.
 #include "core/binding.h"
+#include "core/constants.h"
 #include "decode/graph.h"
 
 namespace torchext::decode {
@@ -71,6 +72,8 @@ std::tuple<Tensor, Tensor, int64_t> sort_arcs(const Tensor& sources, const Tenso
 
 }  // namespace
 }  // namespace torchext::decode
+
+TORCHEXT_CONSTANT(decode_most_states, torchext::decode::kMostStates);
 
 TORCHEXT_OPERATORS(
     {"_decode_sort_arcs(Tensor sources, Tensor targets, Tensor pdfs, int states) -> (Tensor, Tensor, int)",
