@@ -15,14 +15,17 @@ from torchext import Graph, graph
 SENTENCES = [[1, 2], [2, 2, 3], [], [1, 2, 3, 1], [3], [1, 2]]
 
 
-def log_probability(sentence, sentences, order):
+def log_probability(sentence, sentences, order, added):
+    """Three tokens and the end can follow a history."""
+
     def ngrams(tokens):
         padded = [*["start"] * (order - 1), *tokens, "end"]
         return [tuple(padded[at : at + order]) for at in range(len(tokens) + 1)]
 
     counts = Counter(ngram for tokens in sentences for ngram in ngrams(tokens))
     totals = Counter(ngram[:-1] for ngram in counts.elements())
-    return sum(math.log(counts[x] / totals[x[:-1]]) if counts[x] else -math.inf for x in ngrams(sentence))
+    shares = [(counts[x] + added, totals[x[:-1]] + 4 * added) for x in ngrams(sentence)]
+    return sum(math.log(own / total) if own else -math.inf for own, total in shares)
 
 
 def padded(sentences, device):
@@ -31,8 +34,8 @@ def padded(sentences, device):
 
 
 @pytest.mark.parametrize("order", [1, 2, 3])
-@pytest.mark.parametrize("blank", [0, 2])
-def test_both_graphs_against_all_paths(device, order, blank):
+@pytest.mark.parametrize(("blank", "added"), [(0, 0), (2, 0), (2, 0.5)])
+def test_both_graphs_against_all_paths(device, order, blank, added):
     def renamed(tokens):
         return [(token + blank) % 4 for token in tokens]
 
@@ -41,9 +44,10 @@ def test_both_graphs_against_all_paths(device, order, blank):
     sums = Counter()
     for path in itertools.product(range(4), repeat=frames):
         said = tuple(unit for unit, _ in itertools.groupby(path) if unit != blank)
-        sums[said] += math.exp(scores[range(frames), path].sum() + log_probability(said, sentences, order))
+        prior = log_probability(said, sentences, order, added)
+        sums[said] += math.exp(scores[range(frames), path].sum() + prior)
 
-    denominator = graph.ctc_denominator(iter(sentences), 4, blank=blank, order=order)
+    denominator = graph.ctc_denominator(iter(sentences), 4, blank=blank, order=order, smoothing=added)
     denominator = pickle.loads(pickle.dumps(denominator)).to(device)
     numerators = graph.ctc_graphs(*padded(list(sums), device), blank, denominator=denominator)
     scores, lengths = (
@@ -75,6 +79,24 @@ def test_mmi_falls_to_zero_and_no_further(device):
         losses.sum().backward()
         optimiser.step()
     assert losses.max() < 0.01
+
+
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_held_out_transcripts_have_a_loss_by_default(device, order):
+    held_out = [[3, 3, 2, 1], [4], [2, 4, 4, 1]]  # no training transcript has a 4
+    denominator = graph.ctc_denominator(SENTENCES, 5, order=order).to(device)
+    numerators = graph.ctc_graphs(*padded(held_out, device), denominator=denominator)
+    scores, lengths = torch.randn(3, 9, 5, device=device), torch.full((3,), 9, device=device)
+    losses = graph.mmi_loss(scores, denominator, numerators, lengths, reduction="none")
+    assert ((losses > 0) & losses.isfinite()).all()
+
+
+@pytest.mark.parametrize(("num_tokens", "order"), [(513, 1), (513, 2), (65, 3)])
+def test_a_large_vocabulary_keeps_only_what_occurs(num_tokens, order):
+    assert_same_bits(
+        graph.ctc_denominator(SENTENCES, num_tokens, order=order).tensors(),
+        graph.ctc_denominator(SENTENCES, 4, order=order, smoothing=0).tensors(),
+    )
 
 
 def test_numerators_compile_whole(device):
@@ -109,8 +131,11 @@ def test_another_denominator_is_refused(device, monkeypatch):
         ((["ab"], 3), {}, r"transcripts\[0\]: expected a flat list of numbers"),
         (([], 3), {}, "transcripts: expected at least one"),
         (([[1]], 3), {"blank": 3}, "blank: expected a class from 0 to 2, got 3"),
-        (([[1]], 3), {"order": 0}, "order: expected a whole number, 1 or more"),
-        (([range(1, 12_000)], 12_000), {"order": 1}, "order: expected one that needs at most 134217728 arcs"),
+        (([[1]], 3), {"order": 0}, "order: expected 1 to 16, got 0"),
+        (([[1]], 3), {"order": 10**9}, "order: expected 1 to 16"),
+        (([[1]], 3), {"smoothing": math.nan}, "smoothing: expected a finite count"),
+        (([[1]], 2049), {"smoothing": 1}, "smoothing: expected 0, as 2049 tokens at order 2"),
+        (([range(1, 6000)], 6000), {"order": 1}, r"transcripts: expected .* at most 2\^25 arcs"),
     ],
 )
 def test_bad_arguments(arguments, options, message):
