@@ -30,9 +30,10 @@ Lattices lattices_of(const Call& call, int64_t items, int64_t frames, int64_t po
   const int64_t tokens = classes - count;
   require(blank >= -tokens && blank < tokens, "blank: expected a token class, from ", -tokens, " to ",
           tokens - 1, ", got ", blank);
-  const int64_t lines =
-      Workspace::array_size(int64_t{Workspace::array_size(items)} * Workspace::array_size(frames));
-  Workspace::array_size(larger(lines, items) * Workspace::array_size(positions));
+  const double nodes = static_cast<double>(larger<int64_t>(items, 1)) *
+                       static_cast<double>(larger<int64_t>(frames, 1)) * static_cast<double>(positions);
+  require(nodes < 0x1p31, "the batch is too large: expected B * T * (U + 1) below 2^31, got ", items, " * ",
+          frames, " * ", positions);
 
   Lattices lattices;
   lattices.items = static_cast<int32_t>(items);
@@ -255,6 +256,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> joint_backward(
 }  // namespace torchext::transducer
 
 TORCHEXT_CONSTANT(transducer_node_fields, torchext::transducer::kNodeFields);
+TORCHEXT_CONSTANT(transducer_most_durations, torchext::transducer::kMostDurations);
 
 TORCHEXT_OPERATORS(
     {"_transducer_forward(Tensor logits, Tensor targets, Tensor logit_lengths, Tensor target_lengths, "

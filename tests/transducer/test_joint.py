@@ -228,6 +228,13 @@ def test_each_gradient_alone(device):
         assert_same_bits(alone, [together[0], together[n + 1]])
 
 
+def test_targets_from_a_teacher_in_inference_mode(device):
+    tensors, rest = operands(FRAMES, COUNTS, 16, 9, device), transcripts(FRAMES, COUNTS, 9, device)
+    with torch.inference_mode():
+        taught = [x.clone() for x in rest]
+    assert_same_bits(run(tensors, taught), run(tensors, rest))
+
+
 def test_an_impossible_item_adds_nothing_and_nan_is_kept(path):
     frames, counts = [4, 3], [1, 2]
     tensors, rest = (

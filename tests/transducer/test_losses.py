@@ -211,6 +211,17 @@ def test_a_loss_scale_is_applied_before_rounding(device):
     assert tiny.any() and ((found - expected) / expected)[tiny].abs().max() < 2e-3
 
 
+@pytest.mark.parametrize("durations", [None, (0, 1)])
+def test_targets_from_a_teacher_in_inference_mode(device, durations):
+    logits, rest = random_logits(FRAMES, COUNTS, 13, device), transcripts(FRAMES, COUNTS, 11, device)
+    with torch.inference_mode():
+        taught = [x.clone() for x in rest]
+    found = [
+        with_gradients(lambda x, y=y: loss_of(x, *y, durations=durations), logits) for y in (taught, rest)
+    ]
+    assert_same_bits(*found)
+
+
 def test_targets_and_logits_may_be_padded_differently(device):
     logits, (targets, *lengths) = (
         random_logits(FRAMES, COUNTS, 11, device),
@@ -285,7 +296,9 @@ def test_bad_arguments_are_named(change):
 
 def test_too_many_nodes_are_refused_before_any_work():
     logits = torch.zeros(()).expand(1, 2**20, 2**11, 4)
-    with pytest.raises(ValueError, match="too large"):
+    with pytest.raises(
+        ValueError, match=r"expected B \* T \* \(U \+ 1\) below 2\^31, got 1 \* 1048576 \* 2048"
+    ):
         rnnt_loss(logits, *transcripts([1], [1], 4, "cpu"))
 
 

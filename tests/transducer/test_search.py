@@ -71,6 +71,7 @@ def test_a_model_that_never_stops_or_never_speaks():
         {"blank": 4},
         {"blank": -5},
         {"durations": (1, 1)},
+        {"durations": range(65)},
         {"max_symbols": 0},
         {"joint": lambda encoded, predicted: encoded[:, None]},
     ],
@@ -79,6 +80,31 @@ def test_a_model_that_never_stops_or_never_speaks():
 def test_bad_arguments_are_named(change):
     with pytest.raises(ValueError, match=f"^{next(iter(change))}.*: expected"):
         search(**change)
+
+
+def test_a_predictor_of_another_size_needs_the_blanks_number():
+    other = {
+        "predict": lambda tokens, state: (torch.ones(len(tokens), 6), state),
+        "joint": lambda encoded, predicted: encoded + predicted @ torch.eye(4)[[1] * 6],
+    }
+    assert search(**other, blank=3, max_symbols=1).tokens.tolist() == [[1, 1, 1], [1, 1, -100]]
+    with pytest.raises(
+        ValueError, match=r"^blank: expected a class from 0 up, as joint fails on two \[2, 4\]"
+    ):
+        search(**other)
+
+
+def test_a_batch_of_two_predictions_is_not_taken_for_a_prediction_and_a_state():
+    with pytest.raises(TypeError, match=r"predict's result: expected \(predicted, state\)"):
+        search(predict=lambda tokens, state: torch.zeros(2, 4))
+
+
+@pytest.mark.parametrize("durations", [None, (0, 1)])
+def test_nan_is_not_taken_for_a_label_or_a_duration(durations):
+    encoded = torch.zeros(2, 3, 4)
+    encoded[1, 1, 3] = torch.nan
+    with pytest.raises(ValueError, match="got NaN for item 1"):
+        search(encoded=encoded, blank=0, durations=durations)
 
 
 class Recogniser(torch.nn.Module):

@@ -60,7 +60,16 @@ class RNNTLoss(nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return f"blank={self.blank}, reduction={self.reduction!r}"
+        names = (
+            "blank",
+            "clamp",
+            "reduction",
+            "fused_log_softmax",
+            "fastemit",
+            "delay_penalty",
+            "zero_infinity",
+        )
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
 
 class TransducerJoint(nn.Module):

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchext._ops.arguments import REDUCTIONS, choice, integer, integers, number, wide
+from torchext._ops.arguments import REDUCTIONS, choice, integer, integers, number, tensor, wide
 from torchext._ops.library import constants
 
-(_NODE_FIELDS,) = constants("transducer_node_fields")
+_NODE_FIELDS, _MOST_DURATIONS = constants("transducer_node_fields", "transducer_most_durations")
 
 
 def duration_list(durations: Sequence[int] | None) -> list[int]:
@@ -16,10 +16,17 @@ def duration_list(durations: Sequence[int] | None) -> list[int]:
     if durations is None:
         return []
     found = integers(durations, "durations")
+    if len(found) > _MOST_DURATIONS:
+        raise ValueError(f"durations: expected at most {_MOST_DURATIONS}, got {len(found)}")
     repeats = any(found[i] == found[j] for i in range(len(found)) for j in range(i))
     if repeats or any(x < 0 for x in found) or not any(x > 0 for x in found):
         raise ValueError(f"durations: expected distinct frame counts, at least one above 0, got {found}")
     return found
+
+
+def own_targets(targets: Tensor) -> Tensor:
+    """A copy for the backward pass, since with torchaudio they may change first, or be inference tensors."""
+    return tensor(targets, "targets").clone()
 
 
 class PathOptions(NamedTuple):

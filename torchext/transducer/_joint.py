@@ -8,7 +8,7 @@ from torch import Tensor
 from torchext._ops import native, needs_gradient, publish
 from torchext._ops.arguments import choice, number, optional_tensor, ranked
 from torchext._ops.help import explained
-from torchext.transducer._arguments import fake_results, path_options
+from torchext.transducer._arguments import fake_results, own_targets, path_options
 from torchext.transducer._losses import tdt_loss
 
 #: In the order of Activation in csrc/transducer/joint/joint.h.
@@ -131,7 +131,7 @@ def joint_loss(
     dropout = number(dropout, "dropout")
     seed = torch.randint(2**62, (), device=encoded.device) if dropout > 0 else None
     return _joint_forward(
-        *(encoded, predicted, weight, bias, targets, encoded_lengths, target_lengths, seed),
+        *(encoded, predicted, weight, bias, own_targets(targets), encoded_lengths, target_lengths, seed),
         *options,
         needs_gradient(encoded, predicted, weight, bias),
         choice(activation, ACTIVATIONS, "activation"),

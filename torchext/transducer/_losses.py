@@ -7,7 +7,7 @@ from torch import Tensor
 from torchext._ops import native, needs_gradient, publish
 from torchext._ops.arguments import listed, number, ranked
 from torchext._ops.help import explained
-from torchext.transducer._arguments import fake_results, path_options
+from torchext.transducer._arguments import fake_results, own_targets, path_options
 
 _LAYOUT = "[B, T, U + 1, V]"
 
@@ -77,7 +77,7 @@ def rnnt_loss(
     options = path_options(None, blank, 0.0, fastemit, delay_penalty, zero_infinity, reduction)
     return _transducer_forward(
         logits,
-        targets,
+        own_targets(targets),
         logit_lengths,
         target_lengths,
         *options,
@@ -116,9 +116,8 @@ def tdt_loss(
     ranked(logits, "logits", 4, _LAYOUT)
     durations = listed(durations, "durations")
     options = path_options(durations, blank, sigma, fastemit, delay_penalty, zero_infinity, reduction)
-    return _transducer_forward(
-        logits, targets, logit_lengths, target_lengths, *options, needs_gradient(logits), True, -1.0
-    )[0]
+    inputs = logits, own_targets(targets), logit_lengths, target_lengths
+    return _transducer_forward(*inputs, *options, needs_gradient(logits), True, -1.0)[0]
 
 
 publish(

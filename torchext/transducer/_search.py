@@ -44,6 +44,16 @@ def _token_count(logits: Tensor, items: int, durations: list[int], blank: int) -
     return tokens
 
 
+def _logits_of_zeros(joint: Callable[[Tensor, Tensor], Tensor], zeros: Tensor) -> Tensor:
+    try:
+        return joint(zeros, zeros)
+    except RuntimeError as error:
+        raise ValueError(
+            f"blank: expected a class from 0 up, as joint fails on two {list(zeros.shape)} tensors, and so "
+            f"cannot say which class is the last: {error}"
+        ) from error
+
+
 @torch.no_grad()
 def greedy_search(
     encoded: Tensor,
@@ -58,7 +68,8 @@ def greedy_search(
     """Recognises a batch by taking the best class at every step.
 
     Each item skips its blanks until it has a label, and then `predict` runs once for the whole batch. So the
-    state is never looked into, and may be anything. The search waits for the GPU at every step.
+    state is never looked into, and may be anything. The search waits for the GPU at every step. A logit
+    of NaN raises `ValueError`.
 
     Args:
         encoded: `[B, T, J]`: the encoder's output.
@@ -68,7 +79,7 @@ def greedy_search(
         joint: `joint(encoded, predicted)` maps two `[B, J]` to `[B, V]` logits, or `[B, V + D]` with
             durations. A `torchext.nn.TransducerJoint` in eval mode is one.
         blank: The blank's class. A negative one counts from the end of the V tokens, and `joint` is then
-            first called on zeros, to find V.
+            first called on zeros, to find V. With any other, `predict` may return another size than J.
         durations: None for RNN-T, or the D durations of TDT. A blank moves on by at least one frame.
         max_symbols: After this many labels at one frame, the search moves on by at least one.
     """
@@ -80,20 +91,25 @@ def greedy_search(
     if not lengths.any():
         return Hypotheses(lengths.new_empty(items, 0), lengths.new_empty(items, 0), torch.zeros_like(lengths))
     if blank < 0:
-        zeros = encoded.new_zeros(items, size)
-        blank += _token_count(joint(zeros, zeros), items, durations, blank)
+        blank += _token_count(
+            _logits_of_zeros(joint, encoded.new_zeros(items, size)), items, durations, blank
+        )
 
     rows, steps = torch.arange(items, device=encoded.device), lengths.new_tensor(durations)
     frame, at_frame = torch.zeros_like(lengths), torch.zeros_like(lengths)
     labels, state = torch.full_like(lengths, blank), None
     tokens, frames = [lengths.new_empty(items, 0)], [lengths.new_empty(items, 0)]
+    peaks = encoded.new_zeros(items)  # NaN once an item has met one
     while (looking := frame < lengths).any():
-        predicted, state = predict(labels, state)
+        if isinstance(pair := predict(labels, state), Tensor):
+            raise TypeError("predict's result: expected (predicted, state), got a tensor")
+        predicted, state = pair
         labels, emitted_at = torch.full_like(lengths, blank), torch.full_like(lengths, PADDING)
         while True:
             current = encoded[rows, frame * looking].where(looking[:, None], 0)
             logits = joint(current, predicted)
             count = _token_count(logits, items, durations, blank)
+            peaks = peaks.maximum(logits.amax(1).where(looking, 0))
             best = logits[:, :count].argmax(1)
             emits = looking & (best != blank)
             labels, emitted_at = best.where(emits, labels), frame.where(emits, emitted_at)
@@ -107,6 +123,8 @@ def greedy_search(
                 break
         tokens.append(labels.where(labels != blank, PADDING)[:, None])
         frames.append(emitted_at[:, None])
+    if spoilt := peaks.isnan().nonzero().tolist():
+        raise ValueError(f"joint's result: expected logits, got NaN for item {spoilt[0][0]}")
     found = torch.cat(tokens, 1)
     counts = (found != PADDING).sum(1)
     longest = int(counts.max())
