@@ -123,6 +123,24 @@ def test_every_form_of_the_arguments(device):
     assert_near(graph.ctc_loss(scores[:, 1:2], torch.tensor([]), [17], [0]), -scores[:17, 1, 0].sum(), 1e-6)
 
 
+def test_lengths_may_change_before_the_backward_pass(device):
+    """As when an encoder has a loss at a middle layer, and then halves its frame rate."""
+    scores, targets, lengths, counts = problem(device)
+    wanted = with_gradient(graph.ctc_loss(scores, targets, FRAMES, COUNTS, reduction="none"), scores)
+    loss = graph.ctc_loss(scores, targets, lengths, counts, reduction="none")
+    lengths //= 2
+    counts += 1
+    assert_same_bits(with_gradient(loss, scores), wanted)
+
+
+def test_the_other_layout_is_named():
+    scores, *others = problem("cpu")
+    with pytest.raises(ValueError, match=r"swapped\? log_probs must be \[T, B, V\]"):
+        graph.ctc_loss(scores.transpose(0, 1), *others)
+    with pytest.raises(ValueError, match=r"swapped\? log_probs must be \[B, T, V\]"):
+        graph.ctc_align(scores, *others)
+
+
 def test_worked_examples(device):
     log_probs = torch.tensor([[0.6, 0.3, 0.1], [0.5, 0.4, 0.1]], device=device).log().requires_grad_()
     prior = torch.tensor([0.8, 0.1, 0.1], device=device).log()
@@ -210,10 +228,9 @@ def test_nan_stays_nan_and_in_its_item(device, logits, value):
 
 def test_the_incoming_gradient_comes_before_rounding(device):
     scores, *others = problem(device, dtype=torch.float16, gain=6)
-    losses = [graph.ctc_loss(x, *others, zero_infinity=True, logits=True) for x in (scores, scores.float())]
-    exact = torch.autograd.grad(
-        graph.ctc_loss(wide := scores.float(), *others, 0, "mean", True, logits=True), wide
-    )
+    wide = scores.float()
+    losses = [graph.ctc_loss(x, *others, zero_infinity=True, logits=True) for x in (scores, wide)]
+    exact = torch.autograd.grad(losses[1], wide)
     assert_same_bits(*losses)
     assert_same_bits(torch.autograd.grad(4096 * losses[0], scores)[0], (4096 * exact[0]).half())
 
@@ -254,6 +271,7 @@ def test_bad_arguments(device, function, monkeypatch):
         ({"blank": -1}, "blank: expected a class from 0 to 4, got -1"),
         ({"input_lengths": FRAMES[1:]}, r"input_lengths: expected shape \[8\], got \[7\]"),
         ({"input_lengths": lengths / 60}, "input_lengths: expected integers"),
+        ({"input_lengths": lengths > 0}, "input_lengths: expected integers"),
         ({"targets": targets[1:]}, r"targets: expected shape \[8, 22\], got \[7, 22\]"),
         ({"targets": targets.flatten()}, joined),
     ]:

@@ -79,16 +79,18 @@ def ctc_loss(
     """
     single = tensor(log_probs, "log_probs").dim() == 2
     targets = on_device(targets, log_probs, "targets")
+    # PyTorch's loss keeps its own lengths for the backward pass, so callers may go on to change theirs.
+    keeps = needs_gradient(log_probs)
     loss = _graph_ctc_loss(
         log_probs.unsqueeze(1) if single else log_probs,
         targets.unsqueeze(0) if single and targets.dim() == 1 else targets,
-        lengths_of(input_lengths, log_probs, "input_lengths"),
-        lengths_of(target_lengths, log_probs, "target_lengths"),
+        lengths_of(input_lengths, log_probs, "input_lengths", copy=keeps),
+        lengths_of(target_lengths, log_probs, "target_lengths", copy=keeps),
         integer(blank, "blank"),
         logits,
         choice(reduction, REDUCTIONS, "reduction"),
         zero_infinity,
-        needs_gradient(log_probs),
+        keeps,
     )[0]
     return loss.squeeze(0) if single and reduction == "none" else loss
 

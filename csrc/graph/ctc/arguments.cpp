@@ -2,8 +2,8 @@
 
 namespace torchext::graph::ctc {
 
-Problem problem_of(Call& call, const Reals& scores, const Tensor& targets, const Tensor& input_lengths,
-                   const Tensor& target_lengths, int64_t blank) {
+Problem problem_of(Call& call, const Reals& scores, const char* layout, const Tensor& targets,
+                   const Tensor& input_lengths, const Tensor& target_lengths, int64_t blank) {
   constexpr int64_t kMostFrames = int64_t{1} << 24;
   constexpr int64_t kMostEntries = int64_t{1} << 30;
   const auto [items, frames, classes] = scores.sizes;
@@ -15,6 +15,8 @@ Problem problem_of(Call& call, const Reals& scores, const Tensor& targets, const
                     call.indices(target_lengths, "target_lengths", 1, "[B]"),
                     static_cast<int32_t>(blank)};
   const int64_t most = given.targets.sizes[padded ? 1 : 0];
+  require(items == frames || input_lengths.numel() != frames, "input_lengths: expected shape [", items,
+          "], got [", frames, "]. Are B and T swapped? log_probs must be ", layout);
   if (padded) Call::require_shape(targets, "targets", {items, most});
   Call::require_shape(input_lengths, "input_lengths", {items});
   Call::require_shape(target_lengths, "target_lengths", {items});

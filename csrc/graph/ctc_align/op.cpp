@@ -5,14 +5,16 @@
 namespace torchext::graph::ctc {
 namespace {
 
+constexpr char kLayout[] = "[B, T, V]";
+
 // Returns the fields of CTCAlignment.
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> ctc_align(const Tensor& log_probs, const Tensor& targets,
                                                              const Tensor& input_lengths,
                                                              const Tensor& target_lengths, int64_t blank) {
   Call call(log_probs, "log_probs");
-  const Reals scores = call.reals(log_probs, "log_probs", 3, "[B, T, V]");
+  const Reals scores = call.reals(log_probs, "log_probs", 3, kLayout);
   Call::require_rank(targets, "targets", 2, "[B, U]");
-  const Problem problem = problem_of(call, scores, targets, input_lengths, target_lengths, blank);
+  const Problem problem = problem_of(call, scores, kLayout, targets, input_lengths, target_lengths, blank);
   const int64_t items = problem.items.size;
   const DType dtype = widened(scores.dtype);
   const Tensor score = call.empty({items}, dtype);

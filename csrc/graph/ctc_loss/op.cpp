@@ -8,6 +8,8 @@
 namespace torchext::graph::ctc {
 namespace {
 
+constexpr char kLayout[] = "[T, B, V]";
+
 Reals transposed(Reals view) {
   std::swap(view.sizes[0], view.sizes[1]);
   std::swap(view.strides[0], view.strides[1]);
@@ -45,9 +47,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> loss(const Tensor& log_probs,
                                                         bool logits, int64_t reduction_code,
                                                         bool zero_infinity, bool with_values) {
   Call call(log_probs, "log_probs");
-  const Reals scores = transposed(call.reals(log_probs, "log_probs", 3, "[T, B, V]"));
+  const Reals scores = transposed(call.reals(log_probs, "log_probs", 3, kLayout));
   const auto reduction = enum_argument(reduction_code, Reduction::kMean, "reduction");
-  const Problem problem = problem_of(call, scores, targets, input_lengths, target_lengths, blank);
+  const Problem problem = problem_of(call, scores, kLayout, targets, input_lengths, target_lengths, blank);
   const int64_t items = problem.items.size;
   const DType dtype = widened(scores.dtype);
   const KeptShapes kept(problem, logits, with_values);
@@ -67,9 +69,9 @@ Tensor loss_backward(const Tensor& grad, const Tensor& log_probs, const Tensor& 
                      const Tensor& normalisers, const Tensor& values, const Tensor& totals,
                      const Tensor& weights, bool batch_first) {
   Call call(log_probs, "log_probs");
-  const Reals given = call.reals(log_probs, "log_probs", 3, "[T, B, V]");
+  const Reals given = call.reals(log_probs, "log_probs", 3, kLayout);
   const Reals scores = transposed(given);
-  const Problem problem = problem_of(call, scores, targets, input_lengths, target_lengths, blank);
+  const Problem problem = problem_of(call, scores, kLayout, targets, input_lengths, target_lengths, blank);
   call.require_floating(grad, "grad");
   if (grad.dim() != 0) Call::require_shape(grad, "grad", {problem.items.size});
   const KeptShapes kept(problem, logits, true);
