@@ -112,6 +112,19 @@ def test_a_file_that_is_cut_off_or_another_kind(data, tmp_path):
         io.read_decoding_graph(data / "an4/final.mdl")
 
 
+def test_printed_text_that_is_cut_inside_a_line():
+    """A tree of 200 inner states, in fstprint's order."""
+    arcs = "".join(f"{(state - 1) // 2}\t{state}\t12\t34\t0.25\n" for state in range(1, 401))
+    text = arcs + "".join(f"{state}\n" for state in range(200, 401))
+    start = text.index("\n150\t") + 1
+    for size in range(start + 1, text.index("\n", start) + 1):
+        with pytest.raises(FormatError, match=r"line 301: .* after state 149, .* state 300: it is cut off"):
+            read(text[:size])
+    # Whole files: without the last line ending, with dead ends, and out of order.
+    for whole in (text.rstrip(), arcs, arcs + "7\n8"):
+        assert read(whole).num_arcs == 400
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -64,6 +64,8 @@ int32_t TextStates::source(int64_t number) {
   const int32_t state = target(number);
   if (lines_++ == 0) start_ = state;
   highest_source_ = std::max(highest_source_, state);
+  if (state != last_source_) ++runs_;
+  last_source_ = state;
   return state;
 }
 
@@ -84,6 +86,17 @@ void TextStates::check_entry_end(Input& input, bool has_finals) const {
   // stops before the highest one has lost its end.
   require(lines_ == 0 || input.peek() != Input::kEnd || (highest_source_ == highest_ && has_finals),
           "the file ends before the ", noun_, "'s last state and its closing empty line: it is cut off");
+}
+
+// fstprint gives every state its lines, in order. A graph that was typed may lack its last line ending too,
+// and have dead ends, but not so many after so long a run.
+void TextStates::check_unfinished_line() const {
+  constexpr int64_t kLeastRuns = 64;
+  constexpr int64_t kMostDeadEnds = 16;
+  const bool is_printed = runs_ >= kLeastRuns && runs_ == highest_source_ + 1;
+  require(!is_printed || highest_ - highest_source_ <= kMostDeadEnds,
+          "the file ends inside a line, after state ", highest_source_,
+          ", but its arcs lead as far as state ", highest_, ": it is cut off");
 }
 
 }  // namespace torchext::io

@@ -51,6 +51,8 @@ class TextStates {
   int32_t count() const;
   // Refuses an archive's entry that seems to be cut off. `input` is at the end of its lines.
   void check_entry_end(Input& input, bool has_finals) const;
+  // Refuses a whole file that seems to be cut off. It ends inside a line, which `source` has not seen.
+  void check_unfinished_line() const;
 
  private:
   const char* noun_;
@@ -59,6 +61,9 @@ class TextStates {
   int32_t start_ = -1;
   int32_t highest_ = 0;
   int32_t highest_source_ = 0;
+  // The runs of lines that share a source.
+  int32_t last_source_ = -1;
+  int64_t runs_ = 0;
 };
 
 }  // namespace torchext::io

@@ -185,6 +185,7 @@ class TextGraphReader {
       if (count == fields_.size()) fail("expected the line to end after a cost, got ", quoted(input_.word()));
       fields_.at(count) = input_.word();
     }
+    if (input_.peek() == Input::kEnd) states_.check_unfinished_line();
     FstArc arc{.source = states_.source(to_integer(fields_[0], "a state"))};
     if (count > 2) {
       arc.target = states_.target(to_integer(fields_[1], "a next state"));
