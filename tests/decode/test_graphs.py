@@ -139,11 +139,24 @@ def test_printed_text_that_is_cut_inside_a_line():
         ({"final": {1: math.nan}}, "final"),
         ({"words": [2], "symbols": ["", "a"]}, "symbols"),
         ({"phones": []}, "phones"),
+        ({"phones": [-1]}, "phones: .* consumes a frame, got -1 on arc 0"),
     ],
 )
 def test_bad_arcs(change, message):
     with pytest.raises(ValueError, match=message):
         DecodingGraph.from_arcs(**{"sources": [0], "targets": [1], "pdfs": [0], "final": {}} | change)
+
+
+@pytest.mark.parametrize("symbols", [{0: "", 1: "a"}, {"a": 1, "": 0}, "words.txt", [0, 1]])
+def test_symbols_must_be_a_list_of_str(symbols):
+    with pytest.raises(TypeError, match="symbols: expected a list of str"):
+        DecodingGraph.from_arcs([0], [1], [0], final={}, words=[1], symbols=symbols)
+
+
+def test_a_frameless_arc_needs_no_phone(device):
+    shared = DecodingGraph.from_arcs([0, 1], [1, 2], [-1, 0], final={2: 0.0}, phones=[-1, 7]).to(device)
+    scores, lengths = torch.zeros(1, 1, 1, device=device), torch.tensor([1], device=device)
+    assert decode.make_lattices(scores, shared, lengths)[0].phones == [[], [7], []]
 
 
 @pytest.mark.parametrize("function", [decode.best_path, decode.make_lattices])
@@ -158,6 +171,7 @@ def test_bad_arcs(change, message):
         ({"lengths": [3, 3]}, "lengths: expected a"),
         ({"log_prior": torch.zeros(2)}, "log_prior: expected shape"),
         ({"graph": Graph.from_arcs([0], [0], [0], final={})}, "DecodingGraph.from_graph"),
+        ({"graph": [build(*random_graph(0))] * 2}, "one DecodingGraph, which all items share"),
         ({"beam": -1.0}, "beam: expected 0 or more"),
         ({"beam": math.nan}, "beam"),
         ({"max_active": 0}, "max_active"),

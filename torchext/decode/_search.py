@@ -78,6 +78,8 @@ def _arguments(
     elif not isinstance(graph, (list, tuple)):
         advice = " Convert it with DecodingGraph.from_graph." if type(graph).__name__ == "Graph" else ""
         raise TypeError(f"graph: expected a DecodingGraph, got {type(graph).__name__}.{advice}".rstrip("."))
+    elif any(isinstance(each, DecodingGraph) for each in graph):
+        raise TypeError("graph: expected one DecodingGraph, which all items share, got a list of them")
     prior = optional_tensor(log_prior, "log_prior")
     return {name: number(value, name) for name, value in numbers.items()} | {
         "scores": ranked(scores, "scores", 3, "[B, T, V]").detach(),

@@ -54,23 +54,41 @@ def _tables(arrays: Sequence[Tensor]) -> list[Tensor]:
     return [*arrays, score_range, arrays[0].new_empty(int(pdfs.max(initial=-1)) + 1 + SIZE_BIAS, 0)]
 
 
-def _pdf_ids(values: Integers, count: int) -> Tensor:
-    array = _vector(values, "pdfs", count)
+def _frame_ids(values: Integers, name: str, count: int) -> Tensor:
+    array = _vector(values, name, count)
     if array.size and array.dtype.kind not in "iu":
-        raise ValueError(f"pdfs: expected integers, got {array.dtype}")
+        raise ValueError(f"{name}: expected integers, got {array.dtype}")
     for extreme in (array.min(initial=0), array.max(initial=0)):
         if not -1 <= extreme <= LARGEST_ID:
-            raise ValueError(f"pdfs: expected -1, for no frame, or 0 to {LARGEST_ID}, got {extreme}")
+            raise ValueError(f"{name}: expected -1, for no frame, or 0 to {LARGEST_ID}, got {extreme}")
     return torch.from_numpy(array.astype(np.int32))
+
+
+def _phone_ids(values: Integers, pdfs: Tensor) -> Tensor:
+    phones = _frame_ids(values, "phones", len(pdfs))
+    for arc in np.flatnonzero((phones.numpy() < 0) & (pdfs.numpy() >= 0))[:1]:
+        raise ValueError(f"phones: expected 0 or more on an arc that consumes a frame, got -1 on arc {arc}")
+    return phones
+
+
+def _spellings(symbols: Sequence[str]) -> list[str]:
+    # A dict would give its keys, and a path its letters.
+    if isinstance(symbols, str | Mapping):
+        raise TypeError(f"symbols: expected a list of str, indexed by word, got a {type(symbols).__name__}")
+    spellings = list(symbols)
+    for symbol in spellings:
+        if not isinstance(symbol, str):
+            raise TypeError(f"symbols: expected a list of str, got one that holds {type(symbol).__name__}")
+    return spellings
 
 
 class DecodingGraph:
     """States and arcs for `torchext.decode`. State 0 starts, and an arc consumes one frame or none.
 
-    Make one with `from_arcs`, `from_graph` or `torchext.io.read_decoding_graph`, and move it with `to`.
+    Make one with `from_arcs`, `from_graph`, `ctc_graph` or `io.read_decoding_graph`, and move it with `to`.
     """
 
-    def __init__(self, arcs: DecodingArcs, symbols: Sequence[str] | None = None) -> None:
+    def __init__(self, arcs: DecodingArcs, symbols: list[str] | None = None) -> None:
         offsets, order, on_cycle = _sort_arcs(arcs.sources, arcs.targets, arcs.pdfs, len(arcs.finals))
         if on_cycle >= 0:
             state = {0: arcs.start, arcs.start: 0}.get(on_cycle, on_cycle)
@@ -85,7 +103,7 @@ class DecodingGraph:
         labels = map(in_order, (arcs.phones, arcs.transition_ids))
         self._tensors = _tables([offsets, *columns, _narrowed(arcs.finals), *labels])
         #: `symbols[i]` spells word i, if the graph knows its words' spellings.
-        self.symbols: list[str] | None = None if symbols is None else list(symbols)
+        self.symbols = symbols
 
     @classmethod
     def from_arcs(
@@ -110,7 +128,7 @@ class DecodingGraph:
             scores: `[A]`, its own log score. By default 0.
             final: the log score of each state where a path may end.
             words: `[A]`, its word, or 0 for none.
-            phones: `[A]`, its phone, for the lattices that are made from the graph.
+            phones: `[A]`, its phone, for the graph's lattices. A frameless arc may have -1.
             symbols: the spelling of each word, by id.
         """
         source_ids = ids(sources, "sources")
@@ -120,18 +138,19 @@ class DecodingGraph:
         states = 1 + max(int(part.numpy().max(initial=0)) for part in (source_ids, target_ids, final_states))
         if states > MOST_STATES:
             raise ValueError(f"expected at most 2^29 states, got state {states - 1}")
+        pdf_ids = _frame_ids(pdfs, "pdfs", count)
         arcs = DecodingArcs(
             source_ids,
             target_ids,
-            _pdf_ids(pdfs, count),
+            pdf_ids,
             source_ids.new_zeros(count, dtype=torch.float32)
             if scores is None
             else _scores(scores, "scores", count),
             torch.zeros_like(source_ids) if words is None else ids(words, "words", count),
             final_scores(states, final_states, final_values),
-            None if phones is None else ids(phones, "phones", count),
+            None if phones is None else _phone_ids(phones, pdf_ids),
         )
-        return cls(arcs, symbols)
+        return cls(arcs, None if symbols is None else _spellings(symbols))
 
     @classmethod
     def from_graph(cls, graph: Graph) -> "DecodingGraph":
