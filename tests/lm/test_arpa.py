@@ -1,5 +1,6 @@
 """Reading ARPA files, and scoring sentences."""
 
+import bz2
 import copy
 import gzip
 import io
@@ -109,7 +110,11 @@ MALFORMED = [
     ("the 1\ncat 2\n", r"no line \\data"),
     (b"mmap lm http://kheafield.com/code format version 5\n\0\0\0", "KenLM binary"),
     (gzip.compress(b"mmap lm http://kheafield.com/code format version 5\n\0"), "KenLM binary"),
-    (b"Trie Language Model\3\0\0", "binary data"),
+    (b"Trie Language Model\3\0\0", "Sphinx binary"),
+    (b"\0B<ConstArpaLm> <LmInfo> ", "G.carpa"),
+    ((2125659606).to_bytes(4, "little") + b"\6\0\0\0vector", "OpenFst"),
+    (bz2.compress(TINY.encode()), "bzip2. Unpack"),
+    (b"\1\0\2\0", "binary data"),
     ("iARPA\n" + TINY, "IRSTLM"),
     (TINY.replace("ngram 2", "ngram 4"), "line 3: expected 'ngram 2=COUNT'"),
     (TINY.replace("2=4", "2=-4"), "line 3: expected a count"),
@@ -122,7 +127,7 @@ MALFORMED = [
     (TINY.replace("-0.4\tcat sat", "-0.4\tcat"), "line 17: expected a log probability, 2 words"),
     (TINY.replace("-0.4\tcat sat", "-0.4\tcat sat the"), "line 17: expected a backoff weight, got 'the'"),
     (TINY.replace("-0.4\tcat sat", "-0.4\tcat dog"), "line 17: the word 'dog' is not among the 1-grams"),
-    (TINY.replace("-0.4\tcat sat", "-0.4\tthe cat"), "line 17: this 2-gram came before"),
+    (TINY.replace("-0.4\tcat sat", "-0.4\tthe cat"), "line 17: the 2-gram 'the cat' came before"),
     (TINY.replace("-1.5", "nan"), "line 10: expected a log probability"),
     (TINY.replace("-1.5", "-1,5"), "line 10: expected a log probability"),
     (TINY.replace("-1.5", "0.03"), "line 10: expected a log probability of at most 0"),

@@ -13,7 +13,16 @@ from torchext.structures import FormatError
 from torchext.structures.language_model import LanguageModel, NGrams
 
 _XZ_START = b"\xfd7zXZ\0"
-_KENLM_START = b"mmap lm http"
+# What is often given in place of an ARPA file, by its first bytes.
+_OTHER_FILES = {
+    b"mmap lm http": "a KenLM binary. Use the ARPA file from which build_binary made it",
+    b"Trie Language Model": "a Sphinx binary. Convert it with sphinx_lm_convert -ofmt arpa",
+    b"\0B<ConstArpaLm>": "Kaldi's G.carpa. Use the ARPA file from which it was made",
+    b"\xd6\xfd\xb2\x7e": "an OpenFst file. Use the ARPA file from which it was made",
+    b"BZh": "bzip2. Unpack it first",
+    b"PK\3\4": "a zip file. Unpack it first",
+    b"\x28\xb5\x2f\xfd": "Zstandard. Unpack it first",
+}
 
 
 @contextmanager
@@ -47,11 +56,10 @@ class _Unpacked:
             stream = opened.enter_context(self.origin.open())
             if stream.look_ahead(len(_XZ_START))[0] == _XZ_START:
                 stream = opened.enter_context(_without_xz(stream))
-            if stream.look_ahead(len(_KENLM_START))[0] == _KENLM_START:
-                raise FormatError(
-                    f"{self.name}: expected an ARPA file, got a KenLM binary. "
-                    "Use the ARPA file from which build_binary made it"
-                )
+            head, _ = stream.look_ahead(max(map(len, _OTHER_FILES)))
+            for start, other in _OTHER_FILES.items():
+                if head.startswith(start):
+                    raise FormatError(f"{self.name}: expected an ARPA file, got {other}")
             yield stream
 
 

@@ -55,8 +55,10 @@ void NGramCollector::add(std::span<const std::string_view> words, float score, f
     node = route_[depth].node;
   }
   node = child(node, words.back());
-  require(is_missing(scores_[node]) || (scores_[node] == score && backoffs_[node] == backoff), "this ",
-          words.size(), "-gram came before, with other values");
+  if (!is_missing(scores_[node]) && (scores_[node] != score || backoffs_[node] != backoff)) {
+    fail("the ", words.size(), "-gram ", quoted({words.front().begin(), words.back().end()}),
+         " came before, with other values: remove one of its lines");
+  }
   scores_[node] = score;
   backoffs_[node] = backoff;
 }

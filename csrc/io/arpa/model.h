@@ -24,7 +24,7 @@ struct NGramTree {
 
 class NGramCollector {
  public:
-  // Unigrams come first.
+  // Unigrams come first. The words are parts of one line.
   void add(std::span<const std::string_view> words, float score, float backoff);
   bool has_word(std::string_view word) const { return ids_.contains(word); }
   // Each word, and a line feed.
