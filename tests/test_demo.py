@@ -191,6 +191,8 @@ def test_word_errors_come_from_the_graph_or_else_the_lattices(demo, kaldi, tmp_p
     assert method == "rescoring the lattices" and rescored[0] < decoded[0]
     (silent := tmp_path / "silent.txt").write_text("0 0 1 0\n0\n")
     assert run("--graph", silent)[1] == [decoded[1]] * 2
+    (kaldi / "words.txt").write_text("<eps> 0\n")
+    assert re.search(r"best path .* which words\.txt lacks", demo("--data", kaldi, *UNTRAINED, status=1).err)
 
 
 @pytest.mark.filterwarnings("ignore:skipped")
@@ -211,6 +213,11 @@ def test_a_graph_that_cannot_be_used(demo, kaldi, tmp_path):
     assert f"--graph: {tmp_path / 'absent'} is not a file" in error("--graph", tmp_path / "absent")
     (kaldi / "HCLG.fst").write_text("0 0 999 0\n0\n")
     assert re.search(r"HCLG\.fst.*999", error())
+    (kaldi / "HCLG.fst").write_text("0 0 1 0\n0 1 1 999\n0\n")
+    assert "HCLG.fst has word 999, which words.txt lacks" in error()
+    for useless in ("0\n", "0 0 1 0\n"):
+        (kaldi / "HCLG.fst").write_text(useless)
+        assert "HCLG.fst: expected a graph with arcs that take frames and a final state" in error()
     (kaldi / "HCLG.fst").unlink()
     assert "has no HCLG.fst, so name a graph with --graph" in error("--fresh-lattices")
     write_htk(tmp_path)
@@ -244,6 +251,7 @@ def test_text_files_as_windows_saves_them(demo, kaldi):
 def test_words_are_bytes_and_a_key_has_one_transcript(kaldi):
     key = read_kaldi(kaldi).dev.keys[0]
     word = b"CAF\xc9S\xc2\xa0NOIRS"
+    (kaldi / "HCLG.fst").unlink()
     (kaldi / "words.txt").write_bytes(b"<eps> 0\n" + word + b" 1\n")
     first, *others = (kaldi / "dev/text").read_bytes().splitlines(keepends=True)
     (kaldi / "dev/text").write_bytes(b"".join([key.encode() + b" " + word + b"\n", *others]))

@@ -4,8 +4,10 @@ from pathlib import Path
 
 from torchext import FormatError
 from torchext.data import LatticeDataset
+from torchext.decode import DecodingGraph
 from torchext.demo._corpus import Corpus, read_transcripts, require
 from torchext.io import TransitionModel, read_decoding_graph, read_symbols, read_text, read_transition_model
+from torchext.structures.decoding_graph import DecodingTables
 
 _PARTS = ("train", "dev")
 
@@ -22,19 +24,34 @@ def read_kaldi(folder: Path, graph_file: Path | None = None, fresh_lattices: boo
     if graph_file is not None and not graph_file.is_file():
         raise FileNotFoundError(f"--graph: {graph_file} is not a file")
     model = read_transition_model(folder / "final.mdl")
-    graph = None if graph_file is None else read_decoding_graph(graph_file, model)
+    symbols = read_symbols(folder / "words.txt")
+    graph = None if graph_file is None else _graph(graph_file, model, symbols)
     train, dev = (_dataset(folder / name, model, fresh_lattices) for name in features)
     return Corpus(
         train,
         dev,
         model.num_pdfs,
         read_transcripts(folder / "dev/text", dev.keys),
-        read_symbols(folder / "words.txt"),
+        symbols,
         folder / "dev/text",
         _silence_phones(folder / "silence.csl"),
         graph=graph,
         graph_file=graph_file,
     )
+
+
+def _graph(path: Path, model: TransitionModel, symbols: list[str]) -> DecodingGraph:
+    """Refuses at once what the first decoding would show only after training."""
+    graph = read_decoding_graph(path, model)
+    tables = DecodingTables(*graph.tensors())
+    if not graph.num_pdfs or not tables.finals.isfinite().any():
+        raise FormatError(
+            f"{path}: expected a graph with arcs that take frames and a final state, got {graph}"
+        )
+    for word in tables.words[tables.words != 0].unique().tolist():
+        if word >= len(symbols) or not symbols[word]:
+            raise FormatError(f"{path} has word {word}, which words.txt lacks")
+    return graph
 
 
 def _features(folder: Path, part: str) -> str:
