@@ -102,3 +102,6 @@ def test_a_trigram_graph_gives_kaldis_sentences(data, device):
         ):
             assert " ".join(symbols[word] for word in words) == wanted["words"]
             assert score == pytest.approx(wanted["score"], abs=1e-3)
+    two = lattice.n_best(None, lattices, 2, acoustic_scale=1.5).score
+    margins = (two[:, 0] - two[:, 1]).clamp(max=10).tolist()
+    assert margins == pytest.approx([wanted["margin"] for wanted in expected["best"].values()], abs=5e-3)
