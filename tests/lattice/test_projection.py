@@ -1,7 +1,6 @@
 """A Projection against the same functions on float64 logits, which other tests hold to the reference."""
 
 import math
-import pickle
 
 import pytest
 import torch
@@ -131,7 +130,10 @@ def test_word_lattices(device, name):
     def function(scores):
         aligned = lattice.align_edges(scores, words, prior)
         loss = getattr(lattice, name)(scores, aligned, targets, log_prior=prior, reduction="none")
-        return loss, lattice.edge_acoustic_scores(scores, aligned).nan_to_num(neginf=0)
+        best = lattice.n_best(scores, aligned, 3, log_prior=prior)
+        decoded = lattice.mbr_decode(scores, aligned, log_prior=prior)
+        sums = lattice.edge_acoustic_scores(scores, aligned).nan_to_num(neginf=0)
+        return loss, sums, best, decoded.words, decoded.confidences.detach()
 
     compare(function, layer_for(torch.empty(3, 22, PDFS, dtype=torch.float64, device=device)))
 
@@ -230,9 +232,10 @@ def test_small_gradients_survive_float16_under_a_scaler(device):
     assert_near(weight.grad / 2**20, torch.autograd.grad(exact, weight)[0], 5e-3, least_row=1)
 
 
-def test_it_passes_into_and_out_of_compiled_code_and_pickles(device):
+def test_it_passes_into_and_out_of_compiled_code_and_pickles(device, tmp_path):
     sample = random_sample(9, device=device, dtype=torch.float32)
-    layer = pickle.loads(pickle.dumps(Projection(*layer_for(sample.scores))))
+    torch.save(Projection(*layer_for(sample.scores)), tmp_path / "layer.pt")
+    layer = torch.load(tmp_path / "layer.pt", weights_only=True)
     assert layer.shape == sample.scores.shape
 
     @torch.compile(fullgraph=True, backend="aot_eager")
@@ -253,7 +256,7 @@ def test_it_passes_into_and_out_of_compiled_code_and_pickles(device):
     [
         (lambda h, w, b: (h[0], w, b), r"hidden: expected shape \[B, T, D\]"),
         (lambda h, w, b: (h, w[0], b), r"weight: expected shape \[V, D\]"),
-        (lambda h, w, b: (h, w[:, :5], b), r"weight: expected shape \[11, 13\], got \[11, 5\]"),
+        (lambda h, w, b: (h, w.T, b), r"weight: expected shape \[V, 13\], as wide as .*, got \[13, 11\]"),
         (lambda h, w, b: (h, w, b[:5]), r"bias: expected shape \[11\], got \[5\]"),
         (lambda h, w, b: (h, w.float(), b), r"weight: expected dtype \S*float64, got \S*float32"),
         (lambda h, w, b: (h, w, b.float()), r"bias: expected dtype \S*float64, got \S*float32"),
@@ -280,6 +283,8 @@ def test_other_bad_arguments(device, monkeypatch):
         lattice.log_partition(Projection(hidden, torch.nn.Linear(13, 11)), sample.lattices)
     with pytest.raises(ValueError, match=r"scores: expected shape \[B, T, V\], got \[11\]"):
         lattice.log_partition(bias, sample.lattices)
+    with pytest.raises(ValueError, match=r"hidden: expected shape \[B, T, D\], got \[42, 13\]"):
+        _ = Projection(hidden[0], weight).shape
     with pytest.raises(ValueError, match="bias: needs a weight"):
         torch.ops.torchext.lattice_log_partition(sample.scores, sample.lattices.tensors(), bias=bias)
     sample.targets.pdfs[1, 2] = 11

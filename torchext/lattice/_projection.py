@@ -30,7 +30,7 @@ class Projection:
 
     Only the (frame, pdf) entries that the lattices use are computed, in float32 or wider. All three tensors
     get their gradients. Under autocast they are cast as `linear` casts them, when the projection is made and
-    when it is used. Otherwise they must have one dtype. A loss with `ce_weight` forms all the logits.
+    when it is used. Otherwise they must have one dtype. A loss with `ce_weight` calls `linear` itself.
 
     Args:
         hidden: `[B, T, D]`, the output layer's input.
@@ -52,7 +52,8 @@ class Projection:
     @property
     def shape(self) -> tuple[int, int, int]:
         """(B, T, V), the shape of the logits."""
-        return self.hidden.shape[0], self.hidden.shape[1], self.weight.shape[0]
+        items, frames, _ = ranked(self.hidden, "scores.hidden", 3, "[B, T, D]").shape
+        return items, frames, ranked(self.weight, "scores.weight", 2, "[V, D]").shape[0]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -61,6 +62,8 @@ class Projection:
 
 Projection.__module__ = "torchext.lattice"
 torch.export.register_dataclass(Projection, serialized_type_name="torchext.lattice.Projection")
+# A saved program holds its example inputs.
+torch.serialization.add_safe_globals([Projection])
 
 
 @native
@@ -136,13 +139,15 @@ def logits(layer: Projection, lattices: Sequence[Tensor]) -> Tensor:
         raise ValueError(
             f"scores.hidden: expected dtype float16, bfloat16, float32 or float64, got {hidden.dtype}"
         )
-    for name, value, shape in (
-        ("scores.weight", weight, [weight.shape[0], hidden.shape[2]]),
-        ("scores.bias", bias, [weight.shape[0]]),
-    ):
+    if weight.shape[1] != hidden.shape[2]:
+        raise ValueError(
+            f"scores.weight: expected shape [V, {hidden.shape[2]}], as wide as scores.hidden, "
+            f"got {list(weight.shape)}"
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"scores.bias: expected shape [{weight.shape[0]}], got {list(bias.shape)}")
+    for name, value in (("scores.weight", weight), ("scores.bias", bias)):
         same_device(value, name, hidden, "scores.hidden")
-        if value is not None and list(value.shape) != shape:
-            raise ValueError(f"{name}: expected shape {shape}, got {list(value.shape)}")
         if value is not None and value.dtype != hidden.dtype:
             raise ValueError(f"{name}: expected dtype {hidden.dtype}, got {value.dtype}")
     batch = named(lattices)

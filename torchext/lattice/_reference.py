@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._ops.arguments import choice, number, ranked
+from torchext._ops.arguments import choice, number
 from torchext.lattice._projection import Projection
 from torchext.structures import Alignment, LatticeBatch
 
@@ -95,7 +95,7 @@ def make_reference(
         PDF + choice(boost_unit, UNITS, "boost_unit"),
         number(boost, "boost"),
         number(max_silence, "max_silence"),
-        ranked(scores.weight, "scores.weight", 2, "[V, D]").shape[0] if isinstance(scores, Projection) else 0,
+        scores.shape[2] if isinstance(scores, Projection) else 0,
     )
 
 

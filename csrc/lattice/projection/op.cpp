@@ -11,7 +11,10 @@ Layer view_layer(const Call& call, const Tensor& hidden, const Tensor& weight, c
   const Layer layer{call.reals(hidden, "scores.hidden", 3, "[B, T, D]"),
                     call.reals(weight, "scores.weight", 2, "[V, D]"),
                     call.reals(bias, "scores.bias", 1, "[V]")};
-  Call::require_shape(weight, "scores.weight", {layer.pdfs(), layer.hidden.sizes[2]});
+  if (layer.width() != layer.hidden.sizes[2]) {
+    fail("scores.weight: expected shape [V, ", layer.hidden.sizes[2], "], as wide as scores.hidden, got ",
+         shape_text(weight));
+  }
   call.require_dtype(weight, "scores.weight", layer.hidden.dtype);
   if (bias) {
     Call::require_shape(*bias, "scores.bias", {layer.pdfs()});
