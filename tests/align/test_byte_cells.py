@@ -48,3 +48,13 @@ def test_gaps_that_cross_lanes_and_stripes(gap, portable, monkeypatch):
         a, [left + right] * len(a), portable, monkeypatch, match=5, mismatch=-9, gap_open=4, gap_extend=1
     )
     assert scores == [200 - 3 - gap] * len(ends)
+
+
+@pytest.mark.parametrize("size", [40, 60])
+def test_threads_that_share_one_pair(size, portable, monkeypatch, threads):
+    """Each takes stripes in turn. The longer match outgrows a byte just after the first wide stripe ends."""
+    monkeypatch.setenv("TORCHEXT_PORTABLE", portable)
+    threads(2)
+    a, b = torch.zeros(1, 31000, dtype=torch.uint8), torch.full((1, 4200), 255, dtype=torch.uint8)
+    a[0, 7645 : 7645 + size] = b[0, 490 : 490 + size] = torch.arange(1, size + 1)
+    assert align.local_score(a, b, match=5, mismatch=-9, gap_open=4, gap_extend=1).item() == 5 * size

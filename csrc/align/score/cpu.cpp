@@ -1,6 +1,6 @@
-// A column of a stripe takes two
-// passes. The first finds what each lane's own rows send down; a scan over the lanes then gives the gap that
-// enters each, and the second pass is the exact recurrence. The time does not depend on the symbols.
+// Pairs are tried in ever wider cells, from the bytes of bytes_cpu.h on. In the wider ones, a column of a
+// stripe takes two passes. The first finds what each lane's own rows send down; a scan over the lanes then
+// gives the gap that enters each, and the second pass is the exact recurrence.
 #include "align/vectors.h"
 // The line above turns off a warning in the ones below.
 #include <array>
