@@ -59,6 +59,7 @@ def test_values_gradients_and_statistics(device, name, dtype, tolerance, seed):
     expected, correct, dropped = zip(*results, strict=True)
     torch.stack(expected).backward(incoming.double())
     assert_near(loss, torch.stack(expected), tolerance)
+    # float32's exp leaves 3e-7 of the largest gradient in a row that one pdf dominates, whose terms cancel.
     assert_near(scores.grad, x.grad, tolerance, least_row=2**-3)
     assert_near(bonus.grad, w.grad, tolerance)
     assert_near(stats.correct, correct, tolerance)
