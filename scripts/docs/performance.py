@@ -10,13 +10,45 @@ from scripts.docs.results import FAMILIES, FROM_PYTHON, Row, Run, compare, times
 _EXTRAS = {
     "eager_us": "Eager",
     "floor_us": "Floor",
-    "single_call_us": "One call alone",
-    "peak_over_gradient": "Memory / gradient",
+    "product_us": "One product",
+    "peak_mb": "Our memory",
     "ours_peak_mb": "Our memory",
     "fastest_rival_peak_mb": "Its memory",
+    "peak_over_gradient": "Memory / gradient",
+    "same_sentences": "Equal sentences",
+    "errors_percent": "Our word errors",
+    "riva_errors_percent": "Its word errors",
+    "flashlight_errors_percent": "Its word errors",
 }
-_HIDDEN = {"name", "case", "commit", "baseline", "kernels_us", "target_us"}
-_UNITS = {"_mb": " MB", "_gcups": " GCUPS", "_bytes": " bytes"}
+# Other figures' headings are their own words.
+_HEADINGS = _EXTRAS | {
+    "ours_us": "Time",
+    "ours_gcups": "Rate",
+    "ours_python_us": "From Python",
+    "ours_stored_lattices_us": "With stored lattices",
+    "latency_us": "One call alone",
+    "peak_bytes": "Memory",
+    "megabytes": "Batch (MB)",
+    "collate_us": "Collating",
+    "first_collate_us": "The first time",
+    "pinned_copy_us": "Copying to the GPU",
+    "batches_per_s": "Batches a second",
+    "a_workers_batch_us": "A worker's time for one",
+    "tensor_by_tensor_per_s": "Batches a second, tensor by tensor",
+    "dense_busy": "Busy share, dense",
+    "transformer_busy": "Busy share, transformer",
+    "first_us": "First opening",
+    "again_us": "A later one",
+    "again_with_scp_us": "With feats.scp",
+    "held_bytes": "Memory held",
+    "speedup": "Speed-up",
+    "forward_1_us": "Forward, one thread",
+    "both_1_us": "With the gradient",
+    "forward_2_us": "Forward, two threads",
+    "both_2_us": "With the gradient",
+}
+_HIDDEN = {"name", "kernels_us", "target_us", "floors", "products"}
+_UNITS = {"_mb": " MB", "_gcups": " GCUPS", "_bytes": " bytes", "_percent": "%"}
 _STEPS = {
     "align units": "align_units|Memset",
     "read cells (twice with alignment)": "gather_cells",
@@ -48,9 +80,8 @@ def table(heads: list[str], rows: Iterable[list[str]], left: Iterable[int] = (0,
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [heads, rule, *rows])
 
 
-def _title(row: Row) -> str:
-    name = row["name"] + (f": {row['case']}" if row.get("case") else "")
-    return str(name + (f" (at `{row['commit']}`)" if "commit" in row else ""))
+def _heading(key: str) -> str:
+    return _HEADINGS.get(key) or re.sub(r"_(us|mb|bytes)$", "", key).replace("_", " ").capitalize()
 
 
 def _comparisons(rows: list[Row]) -> str:
@@ -69,7 +100,7 @@ def _comparisons(rows: list[Row]) -> str:
             f"{mark}{times(found.speedup)}{mark}",
         ]
         others = [*(_from_python(row) if called else []), *(figure(x, row.get(x)) for x in extras)]
-        lines.append([_title(row), figure(key, row[key]), *rival, *others])
+        lines.append([row["name"], figure(key, row[key]), *rival, *others])
     heads = ["Work", "torchext", "Best rival", "Which", "Speed-up"]
     heads += ["From Python", "Speed-up from Python"] * called + [_EXTRAS[key] for key in extras]
     return table(heads, lines, left=(0, 3))
@@ -93,13 +124,8 @@ def _by_length(rows: list[Row]) -> str:
 def _plain(rows: list[Row]) -> str:
     """A column for each figure."""
     keys = list(dict.fromkeys(key for row in rows for key in row if key not in _HIDDEN))
-    heads = [
-        re.sub(r"_(us|mb|gcups|bytes)$", "", key).replace("ours", "torchext").replace("_", " ")
-        for key in keys
-    ]
-    return table(
-        ["Work", *heads], ([_title(row), *(figure(key, row.get(key)) for key in keys)] for row in rows)
-    )
+    lines = ([row["name"], *(figure(key, row.get(key)) for key in keys)] for row in rows)
+    return table(["Work", *map(_heading, keys)], lines)
 
 
 def _steps(run: Run) -> list[str]:
@@ -133,19 +159,21 @@ def _losses(runs: list[Run]) -> str:
     ahead = sum(found.speedup > 1.05 for _, _, found in pairs)
     count = (
         f"Of {len(pairs)} comparisons, torchext is more than 5% faster in {ahead}, within 5% in "
-        f"{len(pairs) - ahead - len(lost)}, and more than 5% slower in {len(lost)}:"
+        f"{len(pairs) - ahead - len(lost)}, and more than 5% slower in {len(lost)}"
     )
+    if not lost:
+        return f"{count}."
     lines = (
         [
             FAMILIES.get(run.family, run.family),
             row["name"],
-            "GPU" if run.on_gpu else "CPU",
+            ("GPU" if found == compare(row) else "GPU, from Python") if run.on_gpu else "CPU",
             found.rival,
             times(found.speedup),
         ]
         for run, row, found in lost
     )
-    return f"{count}\n\n{table(['Family', 'Work', 'On', 'Faster', 'Speed-up'], lines, left=range(4))}"
+    return f"{count}:\n\n{table(['Family', 'Work', 'On', 'Faster', 'Speed-up'], lines, left=range(4))}"
 
 
 def blocks(runs: list[Run]) -> dict[str, str]:

@@ -11,7 +11,8 @@ Row = dict[str, Any]
 FAMILIES = {
     "lattice": "Lattice losses",
     "graph": "Lattice-free losses",
-    "decode": "Decoding",
+    "decode": "Beam search",
+    "ctc_decoder": "The CTC decoder",
     "ctc": "CTC",
     "transducer": "Transducers",
     "attention": "Attention",
@@ -21,7 +22,7 @@ FAMILIES = {
 }
 #: Ends the name of a time from Python, in a row whose other times are replays of a CUDA graph.
 FROM_PYTHON = "_python_us"
-_NOT_RIVALS = re.compile(r"(ours|floor|product|target|single_call|latency|kernels|best_torch)_")
+_NOT_RIVALS = re.compile(r"(ours|floor|product|target|single_call|latency|kernels)_")
 
 
 class Run(NamedTuple):
