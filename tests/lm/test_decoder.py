@@ -273,6 +273,32 @@ def test_empty_items_and_items_without_a_path(decoder, device):
     assert decoder.mwer_loss(scores[:0], None, []) == 0
 
 
+def test_an_unsure_model_gets_narrow_lattices_and_the_same_lists(decoder, device, monkeypatch):
+    generator, said = torch.Generator().manual_seed(0), 4 * "THE|CAT|SAT|"
+    scores = torch.cat([saying(said, sureness=x) for x in (9.0, 4.5, 3.0)])
+    scores = (scores + 0.1 * torch.randn(scores.shape, generator=generator)).to(device).requires_grad_()
+    texts, sizes, search = 3 * [said.replace("|", " ")], [], Search._edges
+
+    def counted(*given):
+        edges, codes = search(*given)
+        sizes.append(int(edges.edge_counts[2]))
+        return edges, codes
+
+    def results():
+        sizes.clear()
+        lists = decoder.n_best(scores, None, 5, confidences=False)
+        losses = decoder.mwer_loss(scores, None, texts, 5, reduction="none")
+        return lists, losses, torch.autograd.grad(losses.sum(), scores)[0], max(sizes)
+
+    monkeypatch.setattr(Search, "_edges", counted)
+    wide = results()
+    monkeypatch.setattr("torchext.nn._ctc_decoder.frames._MANY_EDGES", 1000)
+    narrow = results()
+    assert narrow[0] == wide[0] and narrow[3] < wide[3] / 4
+    assert narrow[1].tolist() == pytest.approx(wide[1].tolist(), rel=0.25)
+    assert narrow[2].flatten(1).any(1).all() and torch.equal(narrow[2][0], wide[2][0])
+
+
 def test_an_untrained_models_items_get_no_large_lattice(decoder, device, monkeypatch):
     scores, lengths = torch.randn(3, 240, len(LETTERS), device=device) / 2, [240, 240, 230]
     scores[1] = saying(30 * "THE|CAT|")
@@ -284,7 +310,7 @@ def test_an_untrained_models_items_get_no_large_lattice(decoder, device, monkeyp
         return edges, codes
 
     exact = decoder.n_best(scores[:1, :30], None, 40, confidences=False)
-    monkeypatch.setattr("torchext.nn._ctc_decoder.frames._MOST_VAGUE_EDGES", 1000)
+    monkeypatch.setattr("torchext.nn._ctc_decoder.frames._MANY_EDGES", 1000)
     assert decoder.n_best(scores[:1, :30], None, 40, confidences=False) == exact
     monkeypatch.setattr(Search, "_edges", counted)
     found, lists = decoder(scores, lengths), decoder.n_best(scores, lengths, 3)
@@ -436,6 +462,7 @@ def test_errors_in_calling(decoder, device):
             ([scores[0]], r"\[B, T, V\]"),
             ([scores.to("meta")], "where the decoder is"),
             ([scores * math.nan], "NaN"),
+            ([torch.cat([scores, scores.exp()])], "item 1: .* got probabilities"),
             ([scores, [4]], "length"),
             ([scores, [3, 3]], "lengths"),
         ):

@@ -120,7 +120,7 @@ def _search(lattices: Lattices, scoring: Scoring, n: int, want_paths: bool) -> t
     """The lists, in float64, then their paths' edges and `[B, n]`: where each path's end."""
     if not 1 <= integer(n, "n") <= _MOST_HYPOTHESES:
         raise ValueError(f"n: expected 1 to {_MOST_HYPOTHESES}, got {n}")
-    size = scoring.lattices[0].new_empty(integer(n, "n"), 0)
+    size = scoring.lattices[0].new_empty((integer(n, "n"), 0))
     *best, edges, ends = naming_items((lattices,), _lattice_n_best_forward, *scoring, size, want_paths)
     return NBest(*best), edges, ends
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from torchext import io
-from torchext._ops.arguments import REDUCTIONS, choice, integer, ranked
+from torchext._ops.arguments import REDUCTIONS, choice, integer, number, ranked
 from torchext.io._sources import Path
 from torchext.nn._ctc_decoder.alphabet import Alphabet, Spell, Tokens
+from torchext.nn._ctc_decoder.frames import refuse_probabilities
 from torchext.nn._ctc_decoder.graph import Parts, build, checked_score, with_bonuses
 from torchext.nn._ctc_decoder.search import Search
 from torchext.nn._ctc_decoder.text import Reader
@@ -125,7 +126,7 @@ class CTCDecoder(torch.nn.Module):
             "graph_scale": checked_score(self.lm_weight, "lm_weight", 0),
             "word_penalty": checked_score(self.word_bonus, "word_bonus"),
             "acoustic_scale": 1.0,
-            "beam": self.beam,
+            "beam": number(self.beam, "beam"),
             "max_active": self.max_active,
             "min_active": self.min_active,
             "allow_partial": True,
@@ -138,7 +139,7 @@ class CTCDecoder(torch.nn.Module):
             if cached is None or cached[0] != weight or cached[1].offsets is not tables.offsets:
                 cached = self._weighted = weight, with_bonuses(tables, self._parts, weight)
             tables, options["graph_scale"] = cached[1], 1.0
-        return Search(tables, self._parts, self._reader, options, self.lattice_beam)
+        return Search(tables, self._parts, self._reader, options, number(self.lattice_beam, "lattice_beam"))
 
     def _checked(self, log_probs: Tensor, lengths: Lengths) -> Tensor:
         """Gives the lengths as a tensor on the scores' device."""
@@ -155,11 +156,10 @@ class CTCDecoder(torch.nn.Module):
                 f"log_probs: expected device {device}, where the decoder is, got {log_probs.device}. "
                 "Move the decoder with to()"
             )
-        if lengths is None:
-            return torch.full((items,), frames, device=device)
-        given = torch.as_tensor(lengths, device=device)
+        given = torch.as_tensor([frames] * items if lengths is None else lengths, device=device)
         if given.shape != (items,):
             raise ValueError(f"lengths: expected shape [{items}], one for each item, got {list(given.shape)}")
+        refuse_probabilities(log_probs, given)
         return given if items else given.long()
 
     @_untraced

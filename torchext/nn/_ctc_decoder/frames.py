@@ -1,4 +1,4 @@
-"""What the frames' probabilities say without a lattice: which items are vague, and how sure a word is."""
+"""What the frames' probabilities say without a lattice: how wide one may be, and how sure a word is."""
 
 import math
 
@@ -7,13 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchext._ops import InputError
 from torchext._ops.arguments import wide
 from torchext.decode._ctc_graph import ROLES
 from torchext.nn._ctc_decoder.text import Words, compacted
 
 # Where a model is unsure, a frame of its lattice has about so many edges for each token. Speech has 7 in all.
 _EDGES_A_TOKEN = 500
-_MOST_VAGUE_EDGES = 1 << 20
+_MANY_EDGES = 1 << 20
+VAGUE_BEAM, SURE_BEAM = 1.0, 16.0
+# If over this share of the frames have no token above this probability, the lattice beam is at most this.
+# Each keeps a lattice to some tens of edges a frame, and twice that beam would give about 30 times as many.
+_LIMITS = ((0.0, math.inf, SURE_BEAM), (0.25, 0.97, 8.0), (0.25, 0.8, 4.0), (0.5, 0.5, VAGUE_BEAM))
 _SCORES_AT_ONCE = 1 << 25
 
 
@@ -23,16 +28,36 @@ def _normalizers(log_probs: Tensor) -> Tensor:
     return torch.cat([part.to(wide(part.dtype)).logsumexp(2) for part in log_probs.detach().split(items)])
 
 
-def vague_items(log_probs: Tensor, lengths: Tensor, arcs: int) -> Tensor | None:
-    """`[B]`: those with no token above 1/2 in most frames, whose lattices could be huge. None if none is."""
-    _, frames, width = log_probs.shape
-    most_unsure = _MOST_VAGUE_EDGES // min(arcs, _EDGES_A_TOKEN * width)
-    if frames <= most_unsure:
-        return None
-    inside = torch.arange(frames, device=lengths.device) < lengths[:, None]
-    unsure = (inside & (log_probs.detach().amax(2) - _normalizers(log_probs) < math.log(0.5))).sum(1)
-    vague = (unsure > most_unsure) & (2 * unsure > lengths)
-    return vague if vague.any() else None
+def lattice_beams(log_probs: Tensor, lengths: Tensor, arcs: int, widest: float) -> list[float]:
+    """For each item, `widest`, or less if its frames are so unsure that its lattice could be huge."""
+    items, frames, width = log_probs.shape
+    harmless = _MANY_EDGES // min(arcs, _EDGES_A_TOKEN * width)
+    if frames <= harmless:
+        return [widest] * items
+    surest = (log_probs.detach().amax(2) - _normalizers(log_probs)).exp()
+    surest.masked_fill_(torch.arange(frames, device=lengths.device) >= lengths[:, None], math.inf)
+    shares, probabilities, beams = surest.new_tensor(_LIMITS).T
+    unsure = (surest[:, None] < probabilities[:, None]).sum(2)
+    applies = (unsure > harmless) & (unsure > shares * lengths[:, None])
+    return [min(widest, beam) for beam in beams.where(applies, math.inf).amin(1).tolist()]
+
+
+def refuse_probabilities(log_probs: Tensor, lengths: Tensor) -> None:
+    """They would be taken for nearly flat logits. Only items whose first frame looks so are read whole."""
+
+    def are_shares(rows: Tensor) -> Tensor:
+        return (rows >= 0).all(-1) & ((rows.sum(-1) - 1).abs() < 0.01)
+
+    for item in are_shares(log_probs.detach()[:, :1]).any(1).nonzero().flatten().tolist():
+        rows = log_probs.detach()[item, : int(lengths[item])]
+        if are_shares(rows).all() and (rows.amax(1) < 1).any():
+            raise item_error(item, "expected log probabilities or logits, got probabilities. Take their log")
+
+
+def item_error(item: int, problem: str) -> InputError:
+    error = InputError(f"item 0: {problem}")
+    error.item = error.item_at = 0
+    return error.about(item)
 
 
 def rated_by_frames(words: Words, log_probs: Tensor, codes: Tensor, blank: int) -> Words:

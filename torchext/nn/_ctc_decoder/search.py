@@ -1,21 +1,22 @@
 """From scores to transcripts, n-best lists and expected errors, through the search and its lattices."""
 
 import math
+from collections.abc import Callable
 from functools import cache
-from itertools import chain, count
-from typing import Any, NamedTuple, TypeVar
+from itertools import chain, compress, count
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchext import align, lattice
-from torchext._ops import InputError
+from torchext._ops.arguments import wide
 from torchext.decode._ctc_graph import ROLES
 from torchext.decode._search import labelled_path, lattice_arrays
 from torchext.lattice._mbr import slot_posteriors
 from torchext.lattice._n_best import n_best_paths
-from torchext.nn._ctc_decoder.frames import rated_by_frames, vague_items
+from torchext.nn._ctc_decoder.frames import SURE_BEAM, VAGUE_BEAM, item_error, lattice_beams, rated_by_frames
 from torchext.nn._ctc_decoder.graph import Parts
 from torchext.nn._ctc_decoder.text import Reader, Words, compacted
 from torchext.structures import LatticeBatch
@@ -25,13 +26,11 @@ from torchext.structures.transcript import Transcript
 
 # Several sequences of word pieces can spell one text. So a list may take this many times n to fill.
 _MOST_SURPLUS = 16
-# The lattice beam with which a vague item starts. It mostly holds thousands of texts.
-_VAGUE_BEAM = 1.0
-_LAST_DOUBLED_BEAM = 16.0
 # A list's ranks get their confidences together, up to this many edges in all.
 _RATED_EDGES = 1 << 22
 
-Result = TypeVar("Result")
+#: Takes which items to do, their lattice beam, and whether they are vague. Gives which fell short.
+Attempt = Callable[[list[bool], float, bool], list[bool]]
 
 
 def _along(column: Tensor, edges: Tensor, padding: int) -> Tensor:
@@ -39,10 +38,22 @@ def _along(column: Tensor, edges: Tensor, padding: int) -> Tensor:
     return torch.nn.functional.pad(column, (0, 1), value=padding)[edges]
 
 
-def _chosen(vague: Tensor, theirs: list[Result], others: list[Result]) -> list[Result]:
-    return [
-        x if is_vague else other for is_vague, x, other in zip(vague.tolist(), theirs, others, strict=True)
-    ]
+def _only(lengths: Tensor, taken: list[bool]) -> Tensor:
+    return lengths if all(taken) else lengths * lengths.new_tensor(taken)
+
+
+def _widening(beams: list[float], widest: float, attempt: Attempt) -> None:
+    """Tries each item at its beam, and then at wider ones while it falls short."""
+    pending = {item: (beam, beam == VAGUE_BEAM < widest) for item, beam in enumerate(beams)}
+    while pending:
+        beam, is_vague = kind = min(pending.values())
+        taken = [pending.get(item) == kind for item in range(len(beams))]
+        short = attempt(taken, beam, is_vague)
+        for item in compress(count(), taken):
+            if short[item] and beam < widest:
+                pending[item] = min(2 * beam, widest) if beam < SURE_BEAM else widest, is_vague
+            else:
+                del pending[item]
 
 
 def _list_posteriors(edges: FrameLattices, words: Tensor) -> Tensor:
@@ -71,7 +82,7 @@ def _distinct(transcripts: list[Transcript]) -> list[Transcript]:
 class Search(NamedTuple):
     """A decoder with the settings of one call. Its methods take scores `[B, T, V]` and lengths `[B]`.
 
-    Vague items and the others are done apart, each with the other kind's lengths set to 0.
+    Items that get different lattice beams are done apart, with the others' lengths set to 0.
     """
 
     tables: DecodingTables
@@ -81,8 +92,8 @@ class Search(NamedTuple):
     options: dict[str, Any]
     lattice_beam: float
 
-    def _vague(self, log_probs: Tensor, lengths: Tensor) -> Tensor | None:
-        return vague_items(log_probs, lengths, len(self.tables.scores))
+    def _beams(self, log_probs: Tensor, lengths: Tensor, widest: float) -> list[float]:
+        return lattice_beams(log_probs, lengths, len(self.tables.scores), widest)
 
     def _edges(self, log_probs: Tensor, lengths: Tensor, beam: float) -> tuple[FrameLattices, Tensor]:
         """Lattices whose graph scores hold every weight and bonus, and their edges' codes."""
@@ -105,16 +116,16 @@ class Search(NamedTuple):
         tables = self.tables._replace(transition_ids=self.tables.phones)
         path = labelled_path(log_probs, tables, lengths, **self.options)
         if (bad := path.score.isnan().nonzero()).numel():
-            error = InputError("item 0: expected log_probs without NaN or +inf, and a length from 0 to T")
-            error.item = error.item_at = 0
-            raise error.about(int(bad[0]))
+            raise item_error(int(bad[0]), "expected log_probs without NaN or +inf, and a length from 0 to T")
         words = self.reader.read(path.pdfs, path.words)
         if confidences:
             words = rated_by_frames(words, log_probs, path.pdfs[:, None], self.parts.blank)
         return words.transcripts(path.score)
 
-    def _best_by_lattice(self, log_probs: Tensor, lengths: Tensor) -> list[Transcript]:
-        edges, codes = self._edges(log_probs, lengths, self.lattice_beam)
+    def _best_by_lattice(self, log_probs: Tensor, lengths: Tensor, beam: float) -> list[Transcript]:
+        if beam == VAGUE_BEAM < self.lattice_beam:
+            return self._best_by_search(log_probs, lengths, True)
+        edges, codes = self._edges(log_probs, lengths, beam)
         # Only stored scores are read, so codes can stand for pdfs.
         lattices = build_lattices(edges._replace(pdfs=codes))
         best = lattice.best_path(None, lattices)
@@ -125,10 +136,12 @@ class Search(NamedTuple):
     def best(self, log_probs: Tensor, lengths: Tensor, confidences: bool) -> list[Transcript]:
         if self.parts.by_frames or not confidences:
             return self._best_by_search(log_probs, lengths, confidences)
-        if (vague := self._vague(log_probs, lengths)) is None:
-            return self._best_by_lattice(log_probs, lengths)
-        theirs = self._best_by_search(log_probs, lengths * vague, True)
-        return _chosen(vague, theirs, self._best_by_lattice(log_probs, lengths * ~vague))
+        beams = self._beams(log_probs, lengths, self.lattice_beam)
+        found = {
+            beam: self._best_by_lattice(log_probs, _only(lengths, [own == beam for own in beams]), beam)
+            for beam in sorted(set(beams))
+        }
+        return [found[beam][item] for item, beam in enumerate(beams)]
 
     def _lists(
         self, log_probs: Tensor, lengths: Tensor, n: int, confidences: bool, beam: float, by_frames: bool
@@ -159,21 +172,23 @@ class Search(NamedTuple):
             wanted *= 2
 
     def lists(self, log_probs: Tensor, lengths: Tensor, n: int, confidences: bool) -> list[list[Transcript]]:
-        widest, beam, pending = self.options["beam"], _VAGUE_BEAM, self._vague(log_probs, lengths)
-        clear = lengths if pending is None else lengths * ~pending
-        lists = self._lists(log_probs, clear, n, confidences, widest, self.parts.by_frames)
-        # A lattice has every path within its beam, so a full list that ends there is the exact one.
-        while pending is not None and pending.any():
-            found = self._lists(log_probs, lengths * pending, n, confidences, min(beam, widest), True)
-            lists = _chosen(pending, found, lists)
-            short = [bool(own) and (len(own) < n or own[0].score - own[-1].score > beam) for own in found]
-            pending = pending & pending.new_tensor(short) if beam < widest else None
-            beam = 2 * beam if beam < _LAST_DOUBLED_BEAM else widest
+        lists: list[list[Transcript]] = [[] for _ in range(len(log_probs))]
+
+        def attempt(taken: list[bool], beam: float, is_vague: bool) -> list[bool]:
+            by_frames = is_vague or self.parts.by_frames
+            found = self._lists(log_probs, _only(lengths, taken), n, confidences, beam, by_frames)
+            for item in compress(count(), taken):
+                lists[item] = found[item]
+            # A lattice has every path within its beam, so a full list that ends there is the exact one.
+            return [bool(own) and (len(own) < n or own[0].score - own[-1].score > beam) for own in found]
+
+        _widening(self._beams(log_probs, lengths, self.options["beam"]), self.options["beam"], attempt)
         return lists
 
     def _expected_errors(
         self, log_probs: Tensor, lengths: Tensor, references: list[list[str]], n: int, beam: float
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
+        """The losses, and whether each item's list is short."""
         edges, codes = self._edges(log_probs, lengths, beam)
         best, paths = n_best_paths(log_probs, self._by_spelling(edges, codes), n, sum_paths=True)
         paths = paths.flatten(0, 1)
@@ -181,16 +196,28 @@ class Search(NamedTuple):
         ids, sizes = self._numbered(read, references)
         cut = len(paths)
         hypotheses, their_sizes = (x[:cut].unflatten(0, best.score.shape) for x in (ids, sizes))
-        return align.mwer_loss(best.score, hypotheses, ids[cut:], their_sizes, sizes[cut:], reduction="none")
+        losses = align.mwer_loss(
+            best.score, hypotheses, ids[cut:], their_sizes, sizes[cut:], reduction="none"
+        )
+        return losses, best.score[:, -1] == -math.inf
 
     def expected_errors(
         self, log_probs: Tensor, lengths: Tensor, references: list[list[str]], n: int
     ) -> Tensor:
-        beam = self.options["beam"]
-        if (vague := self._vague(log_probs, lengths)) is None:
-            return self._expected_errors(log_probs, lengths, references, n, beam)
-        theirs = self._expected_errors(log_probs, lengths * vague, references, n, min(beam, _VAGUE_BEAM))
-        return theirs.where(vague, self._expected_errors(log_probs, lengths * ~vague, references, n, beam))
+        widest = self.options["beam"]
+        beams = self._beams(log_probs, lengths, widest)
+        if all(beam == widest for beam in beams):
+            return self._expected_errors(log_probs, lengths, references, n, widest)[0]
+        losses = torch.zeros(len(beams), dtype=wide(log_probs.dtype), device=log_probs.device)
+
+        def attempt(taken: list[bool], beam: float, _: bool) -> list[bool]:
+            nonlocal losses
+            found, short = self._expected_errors(log_probs, _only(lengths, taken), references, n, beam)
+            losses = found.where(short.new_tensor(taken), losses)
+            return short.tolist()
+
+        _widening(beams, widest, attempt)
+        return losses
 
     def _numbered(self, hypotheses: Words, references: list[list[str]]) -> tuple[Tensor, Tensor]:
         """A padded row of ids for each hypothesis and then each reference, and their lengths."""
