@@ -7,6 +7,7 @@ import math
 import pickle
 import random
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -394,6 +395,34 @@ def test_spell_may_end_words_with_the_delimiter():
     assert found.text == "the cat" and times(found) == [(1, 4), (6, 9)]
 
 
+def test_spell_may_be_a_tokenizers_plain_encode():
+    # One of letters gives no delimiter, and many put brackets around a text.
+    tokens = [*LETTERS, "<s>", "</s>"]
+
+    def encode(text):
+        return map(tokens.index, ["<s>", *text.upper().replace(" ", "|"), "</s>"])
+
+    decoder = nn.CTCDecoder(tokens, read(TINY), spell=encode)
+    scores = saying("THE|CAT|", tokens)
+    assert decoder(scores) == nn.CTCDecoder(tokens, read(TINY), open_vocabulary=False)(scores)
+    # Text without spaces, such as Chinese, needs none.
+    decoder = nn.CTCDecoder(tokens, read(TINY), spell=lambda word: map(tokens.index, word.upper()))
+    assert decoder(saying("THECAT", tokens))[0][:2] == ("the cat", [("the", 0, 3, ANY), ("cat", 3, 6, ANY)])
+
+
+def test_pieces_that_fall_back_on_bytes():
+    tokens = ["_", "▁", "▁the", "▁ca", "t", *(f"<0x{code:02X}>" for code in range(256))]
+
+    def spell(word):
+        return {"the": [2], "cat": [3, 4]}.get(word, [1, *(5 + code for code in word.encode())])
+
+    decoder = nn.CTCDecoder(tokens, unigrams(["THE", "CAT"]), spell=spell)
+    (known,) = decoder(saying(["▁the", "▁ca", "t"], tokens, 30))
+    assert known.text == "THE CAT" and known.score == pytest.approx(0.5 * 3 * -3.0, abs=1e-4)
+    frames = ["▁ca", "<0x66>", "<0xC3>", "<0xA9>", "▁the", "▁ca", "<0xC3>"]
+    assert decoder(saying(frames, tokens, 30))[0].text == "CAFÉ THE CA\ufffd"
+
+
 def test_an_open_vocabulary_of_a_thousand_pieces(device):
     tokens = ["_", *(f"▁{n}" for n in range(500)), *(f"x{n}" for n in range(499))]
     decoder = nn.CTCDecoder(tokens, unigrams(map(str, range(500))), spell=lambda word: [1 + int(word)])
@@ -430,6 +459,10 @@ def test_saving_and_copying(device, tmp_path):
         ({"tokens": ["A", "|", "[PAD]"]}, ValueError, "blank: expected 2"),
         ({"tokens": [" ", "A", ""]}, ValueError, "blank: expected 2"),
         ({"tokens": ["<unk>", "A", "|", "<blk>"]}, ValueError, "blank: expected 3"),
+        ({"tokens": ["<unk>", "A", "|", "<pad>"]}, ValueError, "blank: expected 3"),
+        ({"tokens": ["?", "A", "|", "[PAD]"]}, ValueError, "blank: expected 3"),
+        ({"tokens": ["_", "|", "t", "the", "##at"]}, ValueError, "spell: most tokens have several letters"),
+        ({"tokens": ["_", "the", "Ġthe"], "spell": {"the": [1]}.get}, ValueError, "Put a space before"),
         ({"tokens": PIECES, "blank": 4}, ValueError, "spell: the tokens are word pieces"),
         ({"tokens": {"_": 0, "|": 2}}, ValueError, "each id from 0 to 1"),
         ({"tokens": [0, 1]}, TypeError, "tokens: expected a list of str"),

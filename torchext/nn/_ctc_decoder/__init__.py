@@ -99,7 +99,13 @@ class CTCDecoder(torch.nn.Module):
     def _hold(self, graph: DecodingGraph, parts: Parts) -> None:
         self._coded, self._parts = GraphBuffer(graph), parts
         self._reader = Reader(
-            graph.symbols or [], parts.unknown, parts.texts, parts.case, parts.blank, parts.delimiter
+            graph.symbols or [],
+            parts.unknown,
+            parts.texts,
+            parts.case,
+            parts.blank,
+            parts.delimiter,
+            "<0x80>" in parts.tokens,
         )
         # The last lm_weight, and the tables whose scores have it and the hot words' bonuses.
         self._weighted: tuple[float, DecodingTables] | None = None

@@ -67,7 +67,7 @@ def _known_words(alphabet: Alphabet, lm: LanguageModel) -> tuple[list[Word], str
     """Those that can be spelt, and the case for other words among them."""
     words = [Word(text, [spelling]) for text in lm.words if (spelling := alphabet.spelling(text))]
     if not words:
-        advice = "" if alphabet.spell is None else ". spell must add no special tokens, such as </s>"
+        advice = "" if alphabet.spell is None else ". A spelling must hold no blank and no special tokens"
         raise ValueError(
             f"lm: none of the language model's words can be spelt. It has {lm.words[:8]}, "
             f"and the tokens begin {alphabet.tokens[:12]}{advice}"
@@ -119,7 +119,7 @@ def build(
     else:
         words, case = _known_words(alphabet, lm)
     known = len(words)
-    words = _with_hot_words(alphabet, words, case, _bonuses(alphabet, hot_words))
+    words = alphabet.finished(_with_hot_words(alphabet, words, case, _bonuses(alphabet, hot_words)))
     # Spelt freely, a word would escape its bonus. So it gets a copy of that route, and a penalty closes it.
     avoided = (word for word in words if word.bonus < 0)
     free = alphabet.free_word(per_word, per_letter, avoided) if open_vocabulary else None

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchext.decode._ctc_graph import FIRST_TOKEN, ROLES
+from torchext.io._lines import encode
 from torchext.nn._ctc_decoder.alphabet import in_case
 from torchext.structures.transcript import TimedWord, Transcript
 
@@ -67,13 +68,21 @@ class Reader:
     """Spells paths. `texts` has what each token adds to an unknown word, and `case` is as for `in_case`."""
 
     def __init__(
-        self, symbols: list[str], unknown: int, texts: list[str], case: str, blank: int, delimiter: int
+        self,
+        symbols: list[str],
+        unknown: int,
+        texts: list[str],
+        case: str,
+        blank: int,
+        delimiter: int,
+        has_bytes: bool,
     ) -> None:
         self._symbols = np.array(symbols, dtype=object)
         self._unknown, self._case = unknown, case
         # By code. A line feed, which no such token holds, precedes each word.
         self._texts = np.array([x for text in texts for x in ("", text, "\n" + text)], dtype=object)
         self._blank, self._delimiter = blank, delimiter
+        self._has_bytes = has_bytes
 
     def read(self, codes: Tensor, words: Tensor, posteriors: Tensor | None = None) -> Words:
         """`codes` `[N, L]` are negative where no frame is taken, and `words` `[N, W]` are padded with 0.
@@ -95,6 +104,8 @@ class Reader:
         free = (ids == self._unknown) | (ids == 0)
         texts = self._symbols[ids]
         joined = "".join(self._texts[found[free.repeat(sizes)]].tolist())
+        # Tokens for bytes join up into letters.
+        joined = encode(joined).decode("utf-8", "replace" if self._has_bytes else "surrogateescape")
         texts[free] = np.array(in_case(joined, self._case).split("\n")[1:], dtype=object)
         kept = texts != ""
 
