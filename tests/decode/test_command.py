@@ -193,6 +193,15 @@ def test_a_ctc_models_scores(run_ctc, tmp_path):
     assert run_ctc("--lexicon=lexicon.txt", scores={"u": saying("THE|CAT")[0]})[1] == b"u the cab\n"
 
 
+def test_any_field_of_a_lexicon_is_a_token(run_ctc, tmp_path):
+    tokens = ["<blk>", "1", "9", "th", "#", "[", "]"]
+    table = [*tokens, "#0", "#1"]
+    (tmp_path / "tokens.txt").write_text("".join(f"{token} {index}\n" for index, token in enumerate(table)))
+    (tmp_path / "lexicon.txt").write_text("the 1 th\ncat C A T\ncat 9 # 9\nsat [ ] 9\n")
+    scores = {"u": saying(["1", "th", "9", "#", "9", "[", "]", "9"], tokens, 30)[0]}
+    assert run_ctc("--lexicon=lexicon.txt", scores=scores)[:2] == (0, b"u the cat sat\n")
+
+
 def test_mbr_with_a_language_model_is_not_the_best_path(run_ctc, tmp_path):
     # "a a" has a posterior of 0.4, and each of the two that begin with "b" has about 0.3.
     shares = {("<s>", "a"): 0.4, ("<s>", "b"): 0.6, ("a", "a"): 1, ("b", "a"): 0.51, ("b", "b"): 0.49}
@@ -223,6 +232,9 @@ def test_options_that_do_not_go_together(run, run_ctc):
             "'u': expected a column for each of the 10 tokens, got 11",
         ),
         (run_ctc(scores={"u": torch.full((2, 10), math.nan)}), "'u': expected log_probs without NaN"),
+        (run_ctc("--lexicon=words.txt"), "words.txt: expected lines `word token ...`"),
+        (run("--lattices=ark,t:out", "--alignments=./out"), "'out' for only one of"),
+        (run("--lattices=ark:-", "--ctm=/dev/stdout"), "'-' for only one of"),
         (run("--tokens=tokens.txt"), "--tokens needs --lm"),
         (run("--alignments=ali", files=["scores.ark"]), "need GRAPH and SCORES"),
     ):

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import re
 from pathlib import Path
 
 from torchext import align, io
@@ -10,34 +11,52 @@ from torchext.cli.decode.batches import Batch, score_batches
 from torchext.cli.decode.options import limits_of, scales_of
 from torchext.cli.decode.output import Results, Utterance, naming, warned
 from torchext.cli.options import chosen_device
+from torchext.io._lines import lines, words
+from torchext.io._sources import single
 from torchext.nn import CTCDecoder, Transcript
+from torchext.nn._ctc_decoder.alphabet import listed
 
 # --mbr chooses among so many texts, since a lattice has one id for all unknown words.
 _MBR_TEXTS = 32
 
 
+def _tokens(arguments: argparse.Namespace) -> list[str]:
+    if not arguments.tokens.lower().endswith(".json"):
+        tokens = io.read_symbols(arguments.tokens, allow_commands=arguments.allow_commands)
+        # As in icefall, a table may end with a graph's disambiguation symbols, which have no columns.
+        while tokens and re.fullmatch(r"#\d+", tokens[-1]):
+            tokens.pop()
+        return tokens
+    try:
+        ids = json.loads(Path(arguments.tokens).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{arguments.tokens}: expected JSON ({error})") from None
+    if not isinstance(ids, dict) or not all(isinstance(index, int) for index in ids.values()):
+        raise ValueError(
+            f"{arguments.tokens}: expected an object that gives each token's id, as vocab.json has"
+        )
+    return listed(ids)
+
+
+def _spellings(arguments: argparse.Namespace, tokens: list[str]) -> dict[str, list[int]]:
+    """Any field is a token here, where `read_lexicon` would see probabilities and comments."""
+    ids = {token: index for index, token in enumerate(tokens)}
+    spellings: dict[str, list[int]] = {}
+    for _, line in lines(single(arguments.lexicon, arguments.allow_commands)):
+        word, *fields = words(line)
+        if fields and ids.keys() >= set(fields):
+            spellings.setdefault(word, [ids[token] for token in fields])
+    if not spellings:
+        raise ValueError(
+            f"{arguments.lexicon}: expected lines `word token ...` with tokens such as {tokens[:12]}"
+        )
+    return spellings
+
+
 def _ctc_decoder(arguments: argparse.Namespace) -> CTCDecoder:
-    commands = arguments.allow_commands
-    if arguments.tokens.lower().endswith(".json"):
-        try:
-            tokens = json.loads(Path(arguments.tokens).read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{arguments.tokens}: expected JSON ({error})") from None
-        if not isinstance(tokens, dict) or not all(isinstance(index, int) for index in tokens.values()):
-            raise ValueError(f"{arguments.tokens}: expected an object that gives each token's id")
-        ids = tokens
-    else:
-        tokens = io.read_symbols(arguments.tokens, allow_commands=commands)
-        ids = {token: index for index, token in enumerate(tokens)}
-    spell = None
-    if arguments.lexicon is not None:
-        lexicon = io.read_lexicon(arguments.lexicon, allow_commands=commands)
-
-        def spell(word: str) -> list[int]:
-            """A KeyError leaves the word out."""
-            return [ids[token] for token in lexicon[word][0]]
-
-    elif any(token.startswith("▁") for token in ids):
+    tokens, commands = _tokens(arguments), arguments.allow_commands
+    spell = None if arguments.lexicon is None else _spellings(arguments, tokens).get
+    if spell is None and any(token.startswith("▁") for token in tokens):
         raise ValueError(f"{arguments.tokens}: the tokens are word pieces, so expected --lexicon")
     lm = io.read_arpa(arguments.lm, allow_commands=commands)
     decoder = CTCDecoder(tokens, lm, blank=arguments.blank or 0, spell=spell)

@@ -2,6 +2,8 @@
 
 import argparse
 import math
+import os
+import re
 import sys
 from typing import Any
 
@@ -108,8 +110,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def outputs_of(arguments: argparse.Namespace) -> list[str]:
+    """What each archive and the CTM are written to, without a specifier's options. "-" is standard output."""
+    targets = filter(None, (arguments.lattices, arguments.alignments, arguments.ctm))
+    names = (re.sub(r"^(\w+,)*ark(,\w+)*:", "", target).strip() for target in targets)
+    return ["-" if name == "/dev/stdout" else os.path.normpath(name) for name in names]
+
+
 def check(arguments: argparse.Namespace) -> None:
-    """Refuses what the kind of input would ignore."""
+    """Refuses what the kind of input would ignore, and outputs that would overwrite each other."""
+    for name in (outputs := outputs_of(arguments)):
+        if outputs.count(name) > 1 and name != os.devnull:
+            raise ValueError(f"expected {name!r} for only one of --lattices, --alignments and --ctm")
     if arguments.lm is not None:
         if arguments.tokens is None or arguments.scores is not None:
             raise ValueError("with --lm, expected --tokens and SCORES, and no GRAPH")

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from torchext._ops import InputError
 from torchext._text import printable
-from torchext.cli.decode.options import KALDI_FRAME
+from torchext.cli.decode.options import KALDI_FRAME, outputs_of
 from torchext.io import TransitionModel, write_alignments, write_ctm, write_lattices
 from torchext.structures import Lattice
 from torchext.structures.transcript import Transcript
@@ -58,12 +58,7 @@ def _lines(utterance: Utterance, numbered: bool) -> Iterator[str]:
 
 def _printed(results: Iterable[list[Utterance]], arguments: argparse.Namespace) -> Iterator[Utterance]:
     """Prints each transcript as it passes. An archive on standard output leaves them standard error."""
-    taken = sum(
-        target.rpartition(":")[2].strip() == "-"
-        for target in (arguments.lattices or "", arguments.alignments or "", arguments.ctm or "")
-    )
-    if taken > 1:
-        raise ValueError("expected standard output for only one of --lattices, --alignments and --ctm")
+    taken = "-" in outputs_of(arguments)
     file = sys.stderr if taken else sys.stdout
     if not taken and isinstance(file, io.TextIOWrapper):
         # Keys and words keep their bytes, so that they match those of other tables.
