@@ -33,6 +33,20 @@ TORCHEXT_HD void prefetch(const void* address) {
 #endif
 }
 
+// A GPU's loads cost by the cache lines that they touch, so a thread reads four neighbours in one.
+constexpr int32_t kQuad = 4;
+constexpr size_t kQuadAlignment = 16;
+
+template <class T>
+struct alignas(kQuadAlignment) Quad {
+  T values[kQuad];
+
+  TORCHEXT_HD T& operator[](int32_t index) { return values[index]; }
+  TORCHEXT_HD const T& operator[](int32_t index) const { return values[index]; }
+};
+
+TORCHEXT_HD int32_t quad_of(int32_t index) { return index & -kQuad; }
+
 // float32, unless that would round a score.
 struct Scores {
   const void* data = nullptr;
@@ -46,7 +60,8 @@ struct Scores {
   }
 };
 
-// Only `offsets` and `targets` hold indices, and their readers check them.
+// Only `offsets` and `targets` hold indices, and their readers check them. The offsets and the arcs'
+// arrays are aligned for quads.
 struct Graph {
   int32_t states = 0;
   int32_t arcs = 0;
@@ -61,18 +76,21 @@ struct Graph {
   const double* score_range = nullptr;
 
   TORCHEXT_HD Range leaving(int32_t state, bool frameless) const {
+    struct alignas(2 * sizeof(int32_t)) Pair {
+      int32_t first, second;
+    };
     if (static_cast<uint32_t>(state) >= static_cast<uint32_t>(states)) return {};
-    const int32_t* own = offsets + (2 * int64_t{state}) + (frameless ? 1 : 0);
-    const auto end = smaller<uint32_t>(own[1], arcs);
-    return {static_cast<int32_t>(smaller<uint32_t>(own[0], end)), static_cast<int32_t>(end)};
+    const int32_t* own = offsets + (2 * int64_t{state});
+    const Pair bounds = frameless ? Pair{own[1], own[2]} : *reinterpret_cast<const Pair*>(own);
+    const auto end = smaller<uint32_t>(bounds.second, arcs);
+    return {static_cast<int32_t>(smaller<uint32_t>(bounds.first, end)), static_cast<int32_t>(end)};
   }
 
   // A state's offsets, and later its arcs, are asked for some time before they are read.
   TORCHEXT_HD void expect_state(int32_t state) const {
     if (in_range(state, states)) prefetch(offsets + (2 * int64_t{state}));
   }
-  TORCHEXT_HD void expect_arcs(int32_t state) const {
-    const Range own = leaving(state, false);
+  TORCHEXT_HD void expect_arcs(Range own) const {
     if (own.size() == 0) return;
     prefetch(scores.at(own.begin));
     prefetch(pdfs + own.begin);

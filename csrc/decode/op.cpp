@@ -11,20 +11,30 @@ T* data_of(const Tensor& tensor) {
   return static_cast<T*>(tensor.data_ptr());
 }
 
-Scores view_scores(const Call& call, const Tensor& tensor) {
-  if (dtype_of(tensor) == DType::kFloat64) return {call.array<const double>(tensor, "graph").data, true};
-  return {call.array<const float>(tensor, "graph").data, false};
+// A graph's own tensors are aligned. Others, such as slices of one buffer, are copied.
+template <class T>
+const T* aligned(Call& call, const Tensor& tensor) {
+  const Array<const T> values = call.array<const T>(tensor, "graph");
+  if (reinterpret_cast<uintptr_t>(values.data) % kQuadAlignment == 0) return values.data;
+  T* copy = call.allocate<T>(values.size);
+  backend::copy_bytes(copy, values.data, values.size * sizeof(T), call.queue());
+  return copy;
 }
 
-Graph view_graph(const Call& call, const TensorList& tensors, int64_t width) {
+Scores view_scores(Call& call, const Tensor& tensor) {
+  if (dtype_of(tensor) == DType::kFloat64) return {aligned<double>(call, tensor), true};
+  return {aligned<float>(call, tensor), false};
+}
+
+Graph view_graph(Call& call, const TensorList& tensors, int64_t width) {
   require_intact(tensors.size() == kGraphTensors, "graph");
   const auto integers = [&](GraphTensor name) { return call.array<const int32_t>(tensors[name], "graph"); };
   const Graph graph{.states = static_cast<int32_t>(tensors[kFinals].numel()),
                     .arcs = integers(kTargets).size,
-                    .offsets = integers(kOffsets).data,
-                    .targets = integers(kTargets).data,
-                    .pdfs = integers(kPdfs).data,
-                    .words = integers(kWords).data,
+                    .offsets = aligned<int32_t>(call, tensors[kOffsets]),
+                    .targets = aligned<int32_t>(call, tensors[kTargets]),
+                    .pdfs = aligned<int32_t>(call, tensors[kPdfs]),
+                    .words = aligned<int32_t>(call, tensors[kWords]),
                     .scores = view_scores(call, tensors[kScores]),
                     .finals = view_scores(call, tensors[kFinals]),
                     .phones = integers(kPhones),

@@ -38,8 +38,8 @@ class Threads {
   double largest(double value) { return std::ranges::max(gather(value)); }
   Scanned scan(int32_t count) {
     const auto all = gather(count);
-    return {std::accumulate(all.begin(), all.begin() + member_, 0),
-            std::accumulate(all.begin(), all.end(), 0)};
+    const auto sum = [&](auto end) { return static_cast<int32_t>(std::accumulate(all.begin(), end, 0.0)); };
+    return {sum(all.begin() + member_), sum(all.end())};
   }
 
   static int32_t add(int32_t* word, int32_t count) { return atomic_add(word, count); }
@@ -80,7 +80,7 @@ struct Problem {
           targets.push_back(frameless ? state + 1 + below(later) : below(states));
           pdfs.push_back(frameless ? -1 : below(kPdfs));
           words.push_back(below(3));
-          weights.push_back(score(2));
+          weights.push_back(frameless && seed % 8 == 2 ? 2 : score(2));
         }
       }
       finals.push_back(below(2) == 0 ? score(2) : -kInfinity);
@@ -112,7 +112,7 @@ struct Problem {
   std::vector<int32_t> offsets, targets, pdfs, words;
   std::vector<float> weights, finals;
   std::array<float, size_t{2} * kFrames * kPdfs> scores{};
-  std::array<double, 2> range{-2, 0};
+  std::array<double, 2> range{-2, 2};
   Job job;
 };
 
@@ -124,7 +124,7 @@ struct Storage {
                make<Group>(room),
                make<Token>(tokens),
                make<Token>(tokens),
-               make<int32_t>(table_slots(room)),
+               make<Quad<int32_t>>(table_quads(room)),
                make<double>(kPdfs),
                make<int32_t>(pages),
                {0, 1}};

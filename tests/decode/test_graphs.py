@@ -193,6 +193,15 @@ def test_bad_arguments(device, function, change, message, monkeypatch):
         function(**{name: x.to(device) if hasattr(x, "to") else x for name, x in (inputs | change).items()})
 
 
+def test_tensors_that_are_slices_of_a_buffer(device):
+    shared = build(*random_graph(0, whole=True)).to(device)
+    shifted = [torch.cat([x[:1], x])[1:] if x.dim() == 1 else x for x in shared.tensors()]
+    scores, lengths = torch.randn(1, 9, PDFS, device=device), torch.tensor([9], device=device)
+    assert_same_bits(
+        *(list(decode.best_path(scores, x, lengths, word_penalty=1.0)) for x in (shifted, shared))
+    )
+
+
 def test_tensors_that_were_given_a_cycle_do_not_hang(device):
     tensors = build([(0, 1, -1, 1.0, 0), (1, 2, -1, 1.0, 0)], {1: 0.0}).to(device).tensors()
     tensors[1][1] = 0

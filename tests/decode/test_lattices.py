@@ -99,6 +99,14 @@ def test_a_long_chain_of_frameless_arcs(device):
     assert lattice.best_path(None, found).word_lengths.tolist() == [2 * count]
 
 
+def test_a_state_far_below_the_lattice_enters_it_by_frameless_arcs_that_gain(device):
+    """The backward pass first leaves such states out."""
+    arcs = [(0, 0, 0, 0.0, 1), (0, 1, 1, -30.0, 2), (30, 0, -1, 1.0, 0)]
+    arcs += [(state, state + 1, -1, 1.0, 0) for state in range(1, 30)]
+    scores, lengths = random_scores([5, 2])
+    assert_is_reference(device, arcs, {0: 0.0}, scores, lengths, 3.0, {"beam": 50.0})
+
+
 @pytest.mark.parametrize("offset", [0, 1e4, -1e6])
 def test_rounding_never_cuts_the_best_path(device, offset):
     shared = wide_graph(500, 4).to(device)

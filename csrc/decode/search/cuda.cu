@@ -1,18 +1,12 @@
 // On the GPU a worker is a block, and one launch serves all frames of all items.
-#include <cstdlib>
-
 #include "decode/search/search.h"
 #include "parallel/team.cuh"
 
 namespace torchext::decode {
 namespace {
 
-int tuned(const char* name, int fallback) {
-  const char* text = std::getenv(name);
-  return text == nullptr ? fallback : std::atoi(text);
-}
+constexpr int kThreads = 640;
 
-template <int kThreads>
 class Block {
  public:
   static constexpr int32_t kSize = kThreads;
@@ -23,6 +17,7 @@ class Block {
   __device__ explicit Block(Storage& storage) : storage_(storage) {}
 
   __device__ static int32_t member() { return static_cast<int32_t>(threadIdx.x); }
+  __device__ static int32_t warp() { return static_cast<int32_t>(threadIdx.x / kWarpSize); }
 
   __device__ static void sync() { __syncthreads(); }
   __device__ static bool any(bool value) { return __syncthreads_or(value ? 1 : 0) != 0; }
@@ -40,7 +35,7 @@ class Block {
       if (lane_index() >= distance) through += earlier;
     }
     const auto of_warp = static_cast<uint32_t>(exchange_warps(through, kWarpSize - 1));
-    const uint32_t before = sum_of_warp(lane_index() < member() / kWarpSize ? of_warp : 0);
+    const uint32_t before = sum_of_warp(lane_index() < warp() ? of_warp : 0);
     return {static_cast<int32_t>(before + through - count), static_cast<int32_t>(sum_of_warp(of_warp))};
   }
 
@@ -55,9 +50,9 @@ class Block {
 
  private:
   // Lane w gets the value of one lane of warp w, or 0 if there is no such warp.
-  __device__ __forceinline__ uint64_t exchange_warps(uint64_t value, int lane) {
+  __device__ __forceinline__ uint64_t exchange_warps(uint64_t value, int giver) {
     turn_ ^= 1;
-    if (lane_index() == lane) storage_[turn_][member() / kWarpSize] = value;
+    if (lane_index() == giver) storage_[turn_][warp()] = value;
     __syncthreads();
     return lane_index() < kSize / kWarpSize ? storage_[turn_][lane_index()] : 0;
   }
@@ -85,43 +80,60 @@ class Block {
   int turn_ = 0;
 };
 
-// Dynamic shared memory holds some of these. One is enough for nine frames in ten of real speech, and fits in
-// Turing's 64 KB.
+// The lengths of the buffers' beginnings in shared memory.
 struct Near {
-  Group groups[1024];
-  Candidate candidates[640];
-  Token active[384];
-  Token later[64];
-  int32_t slots[2048];
-  double row[256];
+  int32_t groups, slots, candidates, active, later, row;
+
+  size_t bytes() const {
+    return (groups * sizeof(Group)) + (slots * sizeof(Quad<int32_t>)) + (candidates * sizeof(Candidate)) +
+           ((active + later) * sizeof(Token)) + (row * sizeof(double));
+  }
 };
 
-template <int kThreads>
-__global__ void __launch_bounds__(kThreads, 1) search_items(const __grid_constant__ Job job, int32_t copies) {
-  __shared__ Uninitialized<Common> common;
-  __shared__ typename Block<kThreads>::Storage storage;
-  extern __shared__ Group memory[];
-  auto* free = reinterpret_cast<char*>(memory);
-  const auto take = [&]<class T>(Array<T>& buffer, size_t bytes) {
-    buffer = {reinterpret_cast<T*>(free), static_cast<int32_t>(copies * bytes / sizeof(T))};
-    free += copies * bytes;
-  };
-  Buffers near;
-  take(near.groups, sizeof(Near::groups));
-  take(near.candidates, sizeof(Near::candidates));
-  take(near.active, sizeof(Near::active));
-  take(near.later, sizeof(Near::later));
-  take(near.slots, sizeof(Near::slots));
-  take(near.row, sizeof(Near::row));
-  Search<Block<kThreads>>(Block<kThreads>(storage), common.get(), job)
-      .work(static_cast<int32_t>(blockIdx.x), near);
+Near near_sizes(int64_t available, int64_t pdfs) {
+  constexpr int64_t kMostSlots = 6144;
+  // The lists take 20 KB a unit, and must leave room for the table.
+  constexpr int64_t kRoomForUnit = 27 << 10;
+  const auto units = static_cast<int32_t>(smaller<int64_t>(available / kRoomForUnit, 3));
+  Near near{.groups = 512 * units,
+            .slots = 0,
+            .candidates = 320 * units,
+            .active = 192 * units,
+            .later = 64,
+            .row = 0};
+  const auto spare = [&] { return available - static_cast<int64_t>(near.bytes()); };
+  if (pdfs * int64_t{sizeof(double)} <= spare() / 3) near.row = static_cast<int32_t>(pdfs);
+  near.slots = static_cast<int32_t>(smaller(spare() / int64_t{sizeof(Quad<int32_t>)}, kMostSlots));
+  return near;
 }
 
-template <int kThreads>
-void run_with(const Job& job, Queue queue) {
-  const int32_t copies = clamped<int32_t>(limits_of(search_items<kThreads>).shared_bytes / sizeof(Near), 1,
-                                          tuned("DECODE_COPIES", 2));
-  launch(search_items<kThreads>, {job.workers.size, kThreads, copies * sizeof(Near)}, queue, job, copies);
+struct Fixed {
+  Common common;
+  Block::Storage storage;
+};
+
+__global__ void __launch_bounds__(kThreads, 1) search_items(const __grid_constant__ Job job, Near sizes) {
+  __shared__ Uninitialized<Fixed> fixed;
+  extern __shared__ Group memory[];
+  auto* free = reinterpret_cast<char*>(memory);
+  const auto take = [&]<class T>(Array<T>& buffer, int32_t size) {
+    buffer = {reinterpret_cast<T*>(free), size};
+    free += size * sizeof(T);
+  };
+  Buffers near;
+  take(near.groups, sizes.groups);
+  take(near.slots, sizes.slots);
+  take(near.candidates, sizes.candidates);
+  take(near.active, sizes.active);
+  take(near.later, sizes.later);
+  take(near.row, sizes.row);
+  // Hopper would read this address from a slow special register again at most uses. A reduction pins it.
+  auto address = static_cast<uint32_t>(__cvta_generic_to_shared(&fixed));
+#if __CUDA_ARCH__ >= 900
+  address = __reduce_max_sync(kAllLanes, address);
+#endif
+  auto& own = *static_cast<Fixed*>(__cvta_shared_to_generic(address));
+  Search<Block>(Block(own.storage), own.common, job).work(static_cast<int32_t>(blockIdx.x), near);
 }
 
 }  // namespace
@@ -129,12 +141,8 @@ void run_with(const Job& job, Queue queue) {
 int64_t most_workers() { return current_device().multiprocessors; }
 
 void run(const Job& job, Queue queue) {
-  const int threads = tuned("DECODE_THREADS", 1024);
-#ifndef ONE
-  if (threads == 768) return run_with<768>(job, queue);
-  if (threads == 512) return run_with<512>(job, queue);
-#endif
-  run_with<1024>(job, queue);
+  const Near near = near_sizes(limits_of(search_items).shared_bytes, job.acoustics.scores.sizes[2]);
+  launch(search_items, {job.workers.size, kThreads, near.bytes()}, queue, job, near);
 }
 
 }  // namespace torchext::decode

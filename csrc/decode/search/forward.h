@@ -87,7 +87,7 @@ class Forward : public Worker<Crew> {
     listed_ = alive_ = 1;
     width_ = -1;
     zero_counts();
-    this->clear_table(1);
+    this->clear_table(kFew);
     if (leads()) {
       candidates()[common_.listed++] = {0.0, 0, 1, -1, -1};
       this->template plan<true>(0, 0);
@@ -97,7 +97,7 @@ class Forward : public Worker<Crew> {
     return true;
   }
 
-  // Steps 2 and 3. It plans the frameless arcs of the states that it keeps.
+  // Steps 2 and 3. It plans the frameless arcs of the states that it keeps, and perhaps of others.
   TORCHEXT_DEVICE bool take_frame(double top, double& cutoff) {
     const Options& options = job_.options;
     if (!this->end_plan()) return false;
@@ -127,15 +127,19 @@ class Forward : public Worker<Crew> {
       // Where the threshold lies above the cutoff this is too few, but still more than max_active.
       const int32_t within = common_.within - common_.lost_within;
       alive_ = smaller(clamped(within, options.min_active, options.max_active), states);
-      find_bins(alive_, alive_);
       const int32_t arcs = listed_ + (Base::kAlone ? merged_ : 0);
       arcs_per_state_ = static_cast<float>(larger(arcs, 1)) / static_cast<float>(larger(states, 1));
       const bool has_beam = threshold <= cutoff && states >= options.min_active;
-      if (!has_beam && states <= options.max_active && threshold != kLowest) continue;
-
-      if (alive_ == states && alive_ == within) {
-        split({0, 0}, 0);
+      const bool settled = has_beam || states > options.max_active || threshold == kLowest;
+      if (!settled || (alive_ == states && alive_ == within)) {
+        share(0, kBins, [&](int32_t bin) { common_.bins[bin] = 0; });
+        if (!settled) {
+          if (!plan_again()) return false;
+          continue;
+        }
+        if constexpr (Base::kAlone) split({0, 0}, 0);
       } else {
+        find_bins(alive_, alive_);
         select(keys);
         if (alive_ != within) cutoff = common_.cutoff;
       }
@@ -145,6 +149,15 @@ class Forward : public Worker<Crew> {
                                   : smaller(kWider * (best - cutoff), options.beam);
       return true;
     }
+  }
+
+  // A crew has replaced its plan by that of the frameless arcs.
+  TORCHEXT_DEVICE bool plan_again() {
+    if constexpr (Base::kAlone) return true;
+    if (!this->end_plan()) return false;
+    share(0, this->active_, [&](int32_t entry) { this->template plan<false>(entry, active()[entry].state); });
+    crew_.sync();
+    return this->end_plan();
   }
 
   // One that somewhat more arcs reach than states are wanted, by the bins of `survey`.
@@ -200,20 +213,7 @@ class Forward : public Worker<Crew> {
     return next == kBins ? kLowest : larger(kLowest, reference - distance);
   }
 
-  template <bool kFrameless, class List>
-  TORCHEXT_DEVICE bool append_reaching(const List& sources, double threshold) {
-    const auto list = candidates();
-    const auto room = static_cast<uint32_t>(common_.far.candidates.size);
-    this->template walk<kFrameless>(
-        sources, [&](const Group& group, int32_t arc, const int32_t& target, double score) {
-          if (!(score >= threshold)) return;
-          if constexpr (kFrameless) {
-            if (sources[group.entry].alive == 0) return;
-          }
-          const int32_t entry = crew_.add(&common_.listed, 1);
-          if (static_cast<uint32_t>(entry) < room)
-            list[entry] = {score, target, 1, arc, kFrameless ? ~group.state : group.state};
-        });
+  TORCHEXT_DEVICE bool end_listing() {
     crew_.sync();
     listed_ = common_.listed;
     return this->fits(listed_);
@@ -221,13 +221,40 @@ class Forward : public Worker<Crew> {
 
   // It leaves an empty table, with room for what frameless arcs usually add.
   TORCHEXT_DEVICE bool list_candidates(double threshold) {
-    this->clear_table(0);
-    if (!append_reaching<false>(active(), threshold)) return false;
-    if (listed_ + (listed_ / 4) > table_.size / 2) {
-      this->clear_table(listed_ + (listed_ / 4));
+    constexpr int32_t kUsual = Crew::kSize - 1;
+    this->clear_table(kUsual);
+    const auto list = candidates();
+    const auto room = static_cast<uint32_t>(common_.far.candidates.size);
+    this->template walk_groups<false>(active(), [&](const auto& arcs, const Group& group, double from) {
+      const Steps steps = arcs.follow(group, from);
+      const Quad<double>& scores = steps.scores;
+      int32_t count = 0;
+      for_quad([&](int32_t i) { count += scores[i] >= threshold ? 1 : 0; });
+      int32_t entry = crew_.add(&common_.listed, count);
+      if (static_cast<uint32_t>(entry) + count > room) return;
+      for_quad([&](int32_t i) {
+        if (scores[i] >= threshold)
+          list[entry++] = {scores[i], steps.targets[i], 1, quad_of(group.begin) + i, group.state};
+      });
+    });
+    if (!end_listing()) return false;
+    if (listed_ > table_.size / 3) {
+      this->clear_table(listed_ + (listed_ / 8));
       crew_.sync();
     }
     return true;
+  }
+
+  TORCHEXT_DEVICE bool list_frameless(double cutoff) {
+    const auto list = candidates();
+    const auto room = static_cast<uint32_t>(common_.far.candidates.size);
+    this->template walk<true>(list, [&](const Group& group, int32_t arc, int32_t target, double score) {
+      // One condition, so that all three loads overlap.
+      if (!(score >= cutoff) | ((target | (list[group.entry].alive - 1)) < 0)) return;
+      const int32_t entry = crew_.add(&common_.listed, 1);
+      if (static_cast<uint32_t>(entry) < room) list[entry] = {score, target, 1, arc, ~group.state};
+    });
+    return end_listing();
   }
 
   TORCHEXT_DEVICE static bool beats(double score, const int32_t& arc, const Candidate& other) {
@@ -252,7 +279,8 @@ class Forward : public Worker<Crew> {
     }
   }
 
-  // The bins get the keys of the candidates that stay alive.
+  // The bins get the keys of the candidates that stay alive. Their frameless arcs are planned already, so
+  // that the offsets arrive during the merge.
   TORCHEXT_DEVICE void merge_and_count(const KeyRange& keys, double cutoff) {
     const auto list = candidates();
     const int32_t shift = keys.shift();
@@ -263,9 +291,10 @@ class Forward : public Worker<Crew> {
     share(0, listed_, [&](int32_t entry) {
       const double score = list[entry].score;
       const int32_t state = list[entry].state;
-      job_.graph.expect_state(state);
+      const Range frameless = job_.graph.leaving(state, true);
       count(score, 1, &common_.within);
       const int32_t loser = merge(list, entry, score, state);
+      if (loser != entry) this->template plan<true>(entry, state, frameless);
       if (loser < 0) return;
       list[loser].alive = 0;
       crew_.add(&common_.lost, 1);
@@ -279,7 +308,7 @@ class Forward : public Worker<Crew> {
   // does.
   [[gnu::flatten]] TORCHEXT_DEVICE double list_merged(double threshold, double width) {
     const Array<Candidate> list = common_.far.candidates;
-    this->clear_table(2 * listed_);
+    this->clear_table(listed_ + (listed_ / 2));
     Table table = table_;
     int32_t listed = 0;
     int32_t arcs = 0;
@@ -310,7 +339,7 @@ class Forward : public Worker<Crew> {
           list.data[larger(entry, next & -loses)] = {score, target, 1, arc, group.state};
           listed += entry == next ? 1 : 0;
           if (listed <= table.size / 2) return;
-          this->clear_table(2 * listed);
+          this->clear_table(listed + (listed / 2));
           this->fill_table(list.data, listed);
           table = table_;
         });
@@ -369,11 +398,11 @@ class Forward : public Worker<Crew> {
   TORCHEXT_DEVICE void split(const KeyRange& keys, int32_t wanted) {
     const auto list = candidates();
     const auto settle = [&](int32_t entry, int32_t state, bool keeps) {
-      if (keeps) {
-        this->template plan<true>(entry, state);
-        job_.graph.expect_arcs(state);
-      } else {
+      if (!keeps) {
         drop(list[entry]);
+      } else if constexpr (Base::kAlone) {
+        this->template plan<true>(entry, state);
+        job_.graph.expect_arcs(job_.graph.leaving(state, false));
       }
     };
     share(0, listed_, [&](int32_t entry) {
@@ -414,18 +443,19 @@ class Forward : public Worker<Crew> {
       // A candidate of round r ends a path through r states.
       if (round > listed_) return stop(Status::kCycle);
       int32_t begin = listed_;
-      if (!append_reaching<true>(candidates(), cutoff)) return false;
-      if (listed_ > table_.size / 2) [[unlikely]] {
+      if (!list_frameless(cutoff)) return false;
+      if (!table_.holds(Base::kAlone ? listed_ + (listed_ / 2) : listed_)) [[unlikely]] {
         begin = make_room(listed_ - begin);
       }
       const auto list = candidates();
       share(begin, listed_, [&](int32_t entry) {
         const int32_t state = list[entry].state;
+        const Range frameless = job_.graph.leaving(state, true);
         const int32_t loser = merge(list, entry, list[entry].score, state);
         if (loser >= 0) list[loser].alive = 0;
         if (loser == entry) return;
         if (loser < 0 || list[loser].score == -kInfinity) crew_.add(&common_.revived, 1);
-        this->template plan<true>(entry, state);
+        this->template plan<true>(entry, state, frameless);
       });
       crew_.sync();
     }

@@ -35,7 +35,8 @@ struct Candidate {
   int32_t source;  // inverted if the arc is frameless
 };
 
-// Consecutive arcs that one thread follows, from the state of an entry in some list.
+// Consecutive arcs that one thread follows, from the state of an entry in some list. In a crew, the thread
+// stops at the end of a quad, or after one frameless arc.
 struct alignas(16) Group {
   int32_t entry;
   int32_t state;
@@ -106,22 +107,18 @@ struct Outcome {
 
 struct Buffers {
   Array<Candidate> candidates;
-  Array<Group> groups;  // as many as candidates, and those no fewer than tokens
+  Array<Group> groups;  // more than candidates, and those no fewer than tokens
   Array<Token> active;
   Array<Token> later;
-  Array<int32_t> slots;  // table_slots(candidates.size)
-  Array<double> row;     // [V]
+  Array<Quad<int32_t>> slots;  // table_quads(candidates.size)
+  Array<double> row;           // [V]
   // The history is a list of pages: those that are reserved for this worker, and then some from the pool.
   Array<int32_t> pages;
   Range reserved;
 };
 
-// A power of two.
-TORCHEXT_HD int32_t table_slots(int32_t entries) {
-  int32_t slots = 2048;
-  while (slots / 2 < entries) slots *= 2;
-  return slots;
-}
+// Enough for a table that is at most half full.
+TORCHEXT_HD int32_t table_quads(int32_t entries) { return (entries / 2) + 16; }
 
 struct Pool {
   Stored* entries = nullptr;

@@ -19,9 +19,11 @@ struct Sizes {
   int64_t candidates;
   int64_t usual_tokens;  // the history is sure to suffice if no frame has more
 
+  int64_t groups() const { return candidates + (candidates / 2); }
+
   int64_t bytes(int64_t pdfs) const {
-    return (2 * tokens * sizeof(Token)) + (candidates * (sizeof(Candidate) + sizeof(Group))) +
-           (table_slots(candidates) * sizeof(int32_t)) + (pdfs * sizeof(double));
+    return (2 * tokens * sizeof(Token)) + (candidates * sizeof(Candidate)) + (groups() * sizeof(Group)) +
+           (table_quads(candidates) * sizeof(Quad<int32_t>)) + (pdfs * sizeof(double));
   }
 
   // In tokens. With room for k frames, each checkpoint takes one away, so k (k - 1) / 2 frames get through.
@@ -45,7 +47,7 @@ Sizes first_sizes(const Job& job, int64_t memory) {
 }
 
 // Grows what was too small for an item, and says whether anything was.
-bool grow(Sizes& sizes, const Sizes& tried, const Outcome& outcome, int64_t item) {
+bool grow(Sizes& sizes, const Sizes& tried, const Outcome& outcome, int64_t item, int64_t max_active) {
   const int64_t needed = static_cast<uint32_t>(outcome.count);
   if (outcome.status == Status::kHistoryFull) {
     require(tried.usual_tokens < kMostStored, "max_active: expected one for which 2^31 states are enough to ",
@@ -54,9 +56,11 @@ bool grow(Sizes& sizes, const Sizes& tried, const Outcome& outcome, int64_t item
   } else if (outcome.status == Status::kTokensFull || outcome.status == Status::kCandidatesFull) {
     require(needed <= kMostCandidates, "beam: expected one that at most 2^29 arcs of a frame reach, got ",
             needed, " arcs for ", Item{item});
-    // A search that has outgrown its buffers is usually still growing.
-    const int64_t ample = smaller(4 * needed, kMostCandidates);
-    sizes.tokens = larger(sizes.tokens, outcome.status == Status::kTokensFull ? ample : ample / 2);
+    // A search that has outgrown its buffers is usually still growing, unless max_active holds it.
+    const bool has_tokens = outcome.status == Status::kCandidatesFull;
+    const bool held = has_tokens && max_active < tried.tokens;
+    const int64_t ample = smaller((held ? 2 : 4) * needed, kMostCandidates);
+    if (!held) sizes.tokens = larger(sizes.tokens, has_tokens ? ample / 2 : ample);
     sizes.candidates = std::max({sizes.candidates, sizes.tokens, ample});
   } else {
     return outcome.status == Status::kOutputsFull;
@@ -96,10 +100,10 @@ void make_workers(Workspace& work, Job& job, const std::vector<Task>& tasks, con
     for (int64_t w = 0; w < count; ++w) workers[w].*buffer = {all + (w * size), static_cast<int32_t>(size)};
   };
   give(sizes.candidates, &Buffers::candidates);
-  give(sizes.candidates, &Buffers::groups);
+  give(sizes.groups(), &Buffers::groups);
   give(sizes.tokens, &Buffers::active);
   give(sizes.tokens, &Buffers::later);
-  give(table_slots(sizes.candidates), &Buffers::slots);
+  give(table_quads(sizes.candidates), &Buffers::slots);
   give(pdfs, &Buffers::row);
   give(smaller<int64_t>(pages, kMostStored / page), &Buffers::pages);
   job.workers = work.upload<Buffers>(workers);
@@ -166,7 +170,7 @@ std::vector<Outcome> search(Workspace& work, Job job, const std::vector<int64_t>
               ", got more for ", Item{task->item});
       require(outcome.status != Status::kCycle, "graph: expected no cycle of frameless arcs, got one");
       if (outcome.status == Status::kOutputsFull) task->outputs = {nullptr, outcome.count};
-      if (grow(sizes, tried, outcome, task->item)) again.push_back(*task);
+      if (grow(sizes, tried, outcome, task->item, job.options.max_active)) again.push_back(*task);
       ++task;
     }
     sizes.tokens = smaller(sizes.tokens, larger(int64_t{job.graph.states} + 1, tried.tokens * 2));

@@ -59,8 +59,13 @@ class Search : Forward<Crew> {
   TORCHEXT_DEVICE bool search_item() {
     for (int32_t frames = common_.task.length;;) {
       if (!fill_history(frames) || (frames == common_.task.length && !find_end())) return false;
-      for (const int32_t first = common_.first_frame; frames >= first; --frames) {
-        if (!(job_.options.lattices ? prune(frames) : trace(frames))) return false;
+      const int32_t first = common_.first_frame;
+      if (job_.options.lattices) {
+        if (!prune(first, frames)) return false;
+        frames = first - 1;
+      }
+      for (; frames >= first; --frames) {
+        if (!trace(frames)) return false;
       }
       if (frames < 0) return true;
       crew_.sync();
@@ -139,11 +144,13 @@ class Search : Forward<Crew> {
   // Makes the last checkpoint's states active, and gives their best score.
   TORCHEXT_DEVICE double resume() {
     const int32_t header = common_.floor - 1;
-    load_active({header - history(header).state, header});
+    active_ = history(header).state;
     double best = kLowest;
     share(0, active_, [&](int32_t entry) {
-      best = larger(best, active()[entry].score);
-      this->template plan<false>(entry, active()[entry].state);
+      const Stored stored = history(header - 1 - entry);
+      active()[entry] = {stored.score(), kInfinity, stored.state};
+      best = larger(best, stored.score());
+      this->template plan<false>(entry, stored.state);
     });
     return crew_.largest(best);
   }
@@ -162,16 +169,6 @@ class Search : Forward<Crew> {
       token.state = own.state;
       history(top + place) = job_.options.lattices ? Stored::scored(own.state, own.score)
                                                    : Stored{own.state, own.arc, own.source};
-    });
-  }
-
-  // In reverse, so that one thread meets a chain of frameless arcs from its end.
-  TORCHEXT_DEVICE void load_active(Range span) {
-    const auto tokens = active();
-    active_ = span.size();
-    share(0, active_, [&](int32_t entry) {
-      const Stored stored = history(span.end - 1 - entry);
-      tokens[entry] = {stored.score(), kInfinity, stored.state};
     });
   }
 
@@ -247,70 +244,118 @@ class Search : Forward<Crew> {
     if (line >= 0 && line * kInLine < span.size() && index >= 0) prefetch(&history(index));
   }
 
-  // Emits the lattice's edges that leave one frame's states, and leaves those states in `later`.
-  //
-  // An edge's slack is its target's, plus what it loses against the best way into that target. That loss is
-  // exactly 0 on the best way, so rounding cuts neither the best path nor any state's way in or out.
-  TORCHEXT_DEVICE bool prune(int32_t frames) {
-    const double beam = smaller(job_.options.lattice_beam + rounding(common_.outcome.score), -kLowest);
-    const Range span = common_.task.spans[frames];
-    expect_frame_before(span);
-    load_active(span);
-    const auto tokens = active();
-    const auto later = this->tiered(&Buffers::later);
-    const auto keep = [&](int32_t entry, int32_t state, int32_t arc, double slack) {
-      if (!(slack <= beam)) return;
-      crew_.lower(&tokens[entry].slack, slack);
-      emit({frames, state, arc});
-    };
-    if (frames == common_.task.length) {
-      crew_.sync();
-      share(0, active_, [&](int32_t entry) {
-        const int32_t state = tokens[entry].state;
-        keep(entry, state, job_.graph.leaving(state, true).end,
-             common_.outcome.score - ending(tokens[entry], common_.outcome.reached_final));
-      });
-    } else {
-      const int32_t targets = common_.later;
-      this->clear_table(targets);
-      const double top = this->load_row(frames);
-      const double heaviest = heaviest_arc();
-      // Every edge into those states reaches this. It only saves work.
-      const double needed = (common_.needed - beam) - (rounding(common_.needed) + rounding(beam));
-      this->fill_table(later, targets);
-      share(0, active_, [&](int32_t entry) {
-        const Token& token = tokens[entry];
-        if ((token.score + heaviest) + top >= needed) this->template plan<false>(entry, token.state);
-      });
-      crew_.sync();
-      if (!this->end_plan()) return false;
-      this->template walk<false>(
-          tokens, [&](const Group& group, int32_t arc, const int32_t& target, double score) {
-            const int32_t found = score >= needed ? table_.find(later, target) : -1;
-            if (found >= 0)
-              keep(group.entry, group.state, arc, (later[found].score - score) + later[found].slack);
-          });
-    }
-    crew_.sync();
-    if (leads()) common_.later = 0;
-    if (!prune_frameless(frames, beam) || !outputs_fit()) return false;
+  // What the pass over one frame knows of the lattice's states in the next, which are in `later`.
+  struct Next {
+    int32_t states;
+    double least;  // of their scores plus slacks
+  };
 
-    double highest = -kInfinity;
-    share(0, active_, [&](int32_t entry) {
-      const Token token = tokens[entry];
-      if (!(token.slack <= beam)) return;
-      later[crew_.add(&common_.later, 1)] = token;
-      highest = larger(highest, -(token.score + token.slack));
-    });
-    highest = crew_.largest(highest);
-    if (leads()) common_.needed = -highest;
+  // Emits the lattice's edges that leave the frames from `last` back to `first`.
+  TORCHEXT_DEVICE bool prune(int32_t first, int32_t last) {
+    Next next{};
+    if (last < common_.task.length) next = {common_.later, common_.needed};
+    for (int32_t frames = last; frames >= first; --frames) {
+      const int32_t emitted = common_.emitted;
+      for (bool takes_all = frames == common_.task.length;; takes_all = true) {
+        if (!prune_frame(frames, next, takes_all) || !outputs_fit()) return false;
+        if (takes_all || common_.unsure == 0) break;
+        crew_.sync();
+        if (leads()) common_.emitted = emitted;
+      }
+      const auto later = this->tiered(&Buffers::later);
+      double highest = -kInfinity;
+      share(0, active_, [&](int32_t entry) {
+        const Token token = active()[entry];
+        if (token.slack == kInfinity) return;
+        later[crew_.add(&common_.gathered, 1)] = token;
+        highest = larger(highest, -(token.score + token.slack));
+      });
+      next.least = -crew_.largest(highest);
+      next.states = common_.gathered;
+    }
+    if (leads()) {
+      common_.later = next.states;
+      common_.needed = next.least;
+    }
     return true;
   }
 
-  // Lowers slacks along frameless arcs until none changes. One more round then emits the edges.
-  TORCHEXT_DEVICE bool prune_frameless(int32_t frames, double beam) {
+  TORCHEXT_DEVICE double lattice_beam() const {
+    return smaller(job_.options.lattice_beam + rounding(common_.outcome.score), -kLowest);
+  }
+
+  // Every edge into a state with this score plus slack reaches the result.
+  TORCHEXT_DEVICE static double needed_for(double sum, double beam) {
+    return (sum - beam) - (rounding(sum) + rounding(beam));
+  }
+
+  // Emits one frame's edges, and leaves their sources among the active states, with their slacks.
+  //
+  // An edge's slack is its target's, plus what it loses against the best way into that target. That loss is
+  // exactly 0 on the best way, so rounding cuts neither the best path nor any state's way in or out.
+  //
+  // Few states are in the lattice, so unless it `takes_all`, those below a floor are left out. That is wrong
+  // only if frameless arcs gain much, and then it sets `unsure`.
+  TORCHEXT_DEVICE bool prune_frame(int32_t frames, const Next& next, bool takes_all) {
+    const bool ends = frames == common_.task.length;
+    const Range span = common_.task.spans[frames];
+    expect_frame_before(span);
+    this->clear_table(larger(next.states, kFew / 4));
+    if (leads()) common_.kept = common_.unsure = 0;
+    const double top = ends ? crew_.largest(0.0) : this->load_row(frames);
+    if (leads()) common_.gathered = 0;
+
+    const double beam = lattice_beam();
+    const double heaviest = heaviest_arc();
+    const double needed = needed_for(next.least, beam);
+    const double floor = takes_all ? -kInfinity : ((needed - top) - (3 * heaviest)) - 1;
     const auto tokens = active();
-    this->clear_table(active_);
+    const auto later = this->tiered(&Buffers::later);
+    this->fill_table(later, next.states);
+    // In reverse, so that one thread meets a chain of frameless arcs from its end.
+    share(0, span.size(), [&](int32_t index) {
+      const Stored stored = history(span.end - 1 - index);
+      const bool may_leave = !ends && (stored.score() + heaviest) + top >= needed;
+      if (!may_leave && stored.score() < floor) return;
+      const int32_t entry = crew_.add(&common_.kept, 1);
+      tokens[entry] = {stored.score(), kInfinity, stored.state};
+      if (may_leave) this->template plan<false>(entry, stored.state);
+    });
+    crew_.sync();
+    active_ = common_.kept;
+    if (!this->end_plan()) return false;
+
+    const auto add_edge = [&](int32_t entry, int32_t state, int32_t arc, double slack) {
+      emit({frames, state, arc});
+      const double lowest_source =
+          needed_for(tokens[entry].score + slack, beam) - (heaviest + rounding(heaviest));
+      if (lowest_source < floor) crew_.add(&common_.unsure, 1);
+    };
+    const auto keep = [&](int32_t entry, int32_t state, int32_t arc, double slack) {
+      if (!(slack <= beam)) return;
+      crew_.lower(&tokens[entry].slack, slack);
+      add_edge(entry, state, arc, slack);
+    };
+    share(0, ends ? active_ : 0, [&](int32_t entry) {
+      const int32_t state = tokens[entry].state;
+      keep(entry, state, job_.graph.leaving(state, true).end,
+           common_.outcome.score - ending(tokens[entry], common_.outcome.reached_final));
+    });
+    this->template walk<false>(
+        tokens, [&](const Group& group, int32_t arc, const int32_t& target, double score) {
+          const int32_t found = score >= needed ? table_.find(later, target) : -1;
+          if (found >= 0)
+            keep(group.entry, group.state, arc, (later[found].score - score) + later[found].slack);
+        });
+    crew_.sync();
+    return prune_frameless(beam, add_edge);
+  }
+
+  // Lowers slacks along frameless arcs until none changes. One more round then emits the edges.
+  template <class AddEdge>
+  TORCHEXT_DEVICE bool prune_frameless(double beam, const AddEdge& add_edge) {
+    const auto tokens = active();
+    this->clear_table(larger(active_, kFew / 4));
     share(0, active_, [&](int32_t entry) { this->template plan<true>(entry, tokens[entry].state); });
     crew_.sync();
     if (!this->end_plan()) return false;
@@ -327,7 +372,7 @@ class Search : Forward<Crew> {
         const double slack = (tokens[next].score - score) + crew_.peek(&tokens[next].slack);
         if (!(slack <= beam)) return;
         found = true;
-        if (settled) emit({frames, group.state, arc});
+        if (settled) add_edge(group.entry, group.state, arc, slack);
         lowered |= crew_.lower(&tokens[group.entry].slack, slack) > slack;
       });
       if (!crew_.any(found) || settled) return true;
@@ -339,7 +384,8 @@ class Search : Forward<Crew> {
   // No arc adds more than this, besides its frame's score.
   TORCHEXT_DEVICE double heaviest_arc() const {
     const double scale = job_.options.graph_scale;
-    return product(job_.graph.score_range[scale < 0 ? 0 : 1], scale) + larger(job_.options.word_penalty, 0.0);
+    return larger(product(job_.graph.score_range[scale < 0 ? 0 : 1], scale), 0.0) +
+           larger(job_.options.word_penalty, 0.0);
   }
 
   // Paths that differ only in the order of their sums count as equal, as in graph.make_lattices.

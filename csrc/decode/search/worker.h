@@ -11,7 +11,7 @@
 #pragma once
 
 #include "core/atomics.h"
-#include "decode/search/job.h"
+#include "decode/search/arcs.h"
 #include "parallel/algorithms.h"
 
 namespace torchext::decode {
@@ -30,23 +30,6 @@ struct Scanned {
   int32_t before;
   int32_t total;
 };
-
-// Never fused with an addition, which would round differently on the two devices.
-TORCHEXT_DEVICE double product(double a, double b) {
-#ifdef __CUDA_ARCH__
-  return __dmul_rn(a, b);
-#elif defined(__x86_64__) && !defined(__FMA__)
-  return a * b;
-#else
-  const volatile double stored = a * b;
-  return stored;
-#endif
-}
-
-// What is impossible stays so.
-TORCHEXT_DEVICE double times(double value, double scale) {
-  return value == -kInfinity ? value : product(value, scale);
-}
 
 // An array whose first entries lie in fast memory, which is enough for most frames.
 template <class T, bool kHasNear>
@@ -84,7 +67,7 @@ struct Common {
   int32_t history_size, floor, first_frame, widest;
 
   // Lengths of lists. Those of the groups are used in turn, so that one can always be zeroed safely.
-  int32_t listed, kept, gathered, emitted;
+  int32_t listed, kept, gathered, emitted, unsure;
   int32_t groups[3], wides[3];
   Group wide[kMostWide];
 
@@ -111,7 +94,9 @@ struct Table {
     const uint64_t mixed = static_cast<uint32_t>(static_cast<uint32_t>(state) * 0x9e3779b1U);
     return static_cast<int32_t>((mixed * static_cast<uint32_t>(size)) >> 32U);
   }
-  TORCHEXT_DEVICE int32_t next(int32_t slot) const { return (slot + 1) & (size - 1); }
+  TORCHEXT_DEVICE int32_t next(int32_t slot) const { return slot + 1 == size ? 0 : slot + 1; }
+  // Many of the entries share a state, so a table is seldom so full.
+  TORCHEXT_DEVICE bool holds(int32_t entries) const { return entries <= size - (size / 8); }
 
   template <class List>
   TORCHEXT_DEVICE int32_t find(const List& list, int32_t state) const {
@@ -167,11 +152,14 @@ class Worker {
     return crew_.largest(top);
   }
 
-  // An empty table, at most half full with so many entries. It needs a barrier before it and after it.
+  // An empty table that holds so many entries, and many more if there is room. It needs a barrier before it
+  // and after it.
   TORCHEXT_DEVICE void clear_table(int32_t entries) {
-    table_.size = table_slots(smaller(entries, common_.far.candidates.size));
-    table_.slots = table_.size <= common_.near.slots.size ? common_.near.slots.data : common_.far.slots.data;
-    share(0, table_.size, [&](int32_t slot) { table_.slots[slot] = -1; });
+    const bool near = Table{nullptr, kQuad * common_.near.slots.size}.holds(entries + 1);
+    const Array<Quad<int32_t>> room = near ? common_.near.slots : common_.far.slots;
+    const int32_t quads = smaller(entries + 1, room.size);
+    table_ = {reinterpret_cast<int32_t*>(room.data), kQuad * quads};
+    share(0, quads, [&](int32_t quad) { room.data[quad] = {{-1, -1, -1, -1}}; });
   }
 
   // Enters the first entries of a list, whose states differ.
@@ -188,10 +176,13 @@ class Worker {
   // degrees.
   template <bool kFrameless>
   TORCHEXT_DEVICE void plan(int32_t entry, int32_t state) {
-    constexpr int32_t kEach = kGroupArcs<kFrameless>;
-    const Range arcs = job_.graph.leaving(state, kFrameless);
+    plan<kFrameless>(entry, state, job_.graph.leaving(state, kFrameless));
+  }
+
+  template <bool kFrameless>
+  TORCHEXT_DEVICE void plan(int32_t entry, int32_t state, Range arcs) {
     if (arcs.size() == 0) return;
-    const int32_t count = groups_in<kFrameless>(arcs.size());
+    const int32_t count = groups_in<kFrameless>(arcs.begin, arcs.end);
     if (count > kWideGroups) [[unlikely]] {
       const int32_t place = crew_.add(&common_.wides[turn_], 1);
       if (place < kMostWide) {
@@ -203,10 +194,8 @@ class Worker {
     if (first < 0 || count > common_.far.groups.size - first) return;
     const auto groups = tiered(&Buffers::groups);
     TORCHEXT_NO_UNROLL
-    for (int32_t i = 0, begin = arcs.begin; i < count; ++i) {
-      const int32_t end = begin + smaller(kEach, arcs.end - begin);
-      groups[first + i] = {entry, state, begin, end};
-      begin = end;
+    for (int32_t i = 0; i < count; ++i) {
+      groups[first + i] = {entry, state, group_begin<kFrameless>(arcs.begin, i), arcs.end};
     }
   }
 
@@ -216,7 +205,8 @@ class Worker {
     const int32_t previous = turn_ == 0 ? 2 : turn_ - 1;
     if (leads()) common_.groups[previous] = common_.wides[previous] = 0;
     turn_ = turn_ == 2 ? 0 : turn_ + 1;
-    return fits(groups_);
+    return static_cast<uint32_t>(groups_) <= static_cast<uint32_t>(common_.far.groups.size) ||
+           stop(Status::kCandidatesFull, groups_);
   }
 
   TORCHEXT_DEVICE bool planned_any() const { return groups_ + wides_ > 0; }
@@ -226,35 +216,45 @@ class Worker {
            stop(Status::kCandidatesFull, count);
   }
 
-  // Calls body(group, arc, target, score), where the score is (the entry's + the arc's) + the frame's. It
-  // does not end with a barrier.
+  // Calls body(arcs, group, the entry's score). Like the next, it does not end with a barrier.
   template <bool kFrameless, class List, class Body>
-  TORCHEXT_DEVICE void walk(const List& list, const Body& body) {
-    constexpr int32_t kEach = kGroupArcs<kFrameless>;
+  TORCHEXT_DEVICE void walk_groups(const List& list, const Body& body) {
     const auto groups = tiered(&Buffers::groups);
-    const Arcs arcs{job_.graph, job_.options.graph_scale, job_.options.word_penalty, common_.far.row};
+    const Arcs<std::conditional_t<kAlone, Graph, const Graph&>> arcs{
+        job_.graph, job_.options.graph_scale, job_.options.word_penalty, common_.far.row};
+    int32_t count = groups_;
     TORCHEXT_NO_UNROLL
-    for (int32_t wide = -1; wide < wides_; ++wide) {
-      const int32_t count =
-          wide < 0 ? groups_ : groups_in<kFrameless>(common_.wide[wide].end - common_.wide[wide].begin);
+    for (int32_t wide = -1;;) {
       share(0, count, [&](int32_t index) {
         Group group = wide < 0 ? groups[index] : common_.wide[wide];
-        if (wide >= 0) group.begin += index * kEach;
-        const double from = list[group.entry].score;
-        if constexpr (kAlone) {
-          for (int32_t arc = group.begin; arc < group.end; ++arc) {
-            const double score = from + arcs.weight(arc);
-            body(group, arc, arcs.graph.targets[arc],
-                 kFrameless ? score : score + arcs.frame_score(arcs.graph.pdfs[arc]));
-          }
-        } else if constexpr (kFrameless) {
-          const int32_t target = arcs.graph.targets[group.begin];
-          body(group, group.begin, target, from + arcs.weight(group.begin));
-        } else {
-          arcs.follow_at_once(group, from, body);
-        }
+        if (wide >= 0) group.begin = group_begin<kFrameless>(group.begin, index);
+        body(arcs, group, list[group.entry].score);
       });
+      if (++wide == wides_) return;
+      count = groups_in<kFrameless>(common_.wide[wide].begin, common_.wide[wide].end);
     }
+  }
+
+  // Calls body(group, arc, target, score), where the score is (the entry's + the arc's) + the frame's. It may
+  // add other arcs, with the score -inf.
+  template <bool kFrameless, class List, class Body>
+  TORCHEXT_DEVICE void walk(const List& list, const Body& body) {
+    walk_groups<kFrameless>(list, [&](const auto& arcs, const Group& group, double from) {
+      if constexpr (kAlone) {
+        for (int32_t arc = group.begin; arc < group.end; ++arc) {
+          const double score = from + arcs.weight(arc);
+          body(group, arc, arcs.graph.targets[arc],
+               kFrameless ? score : score + arcs.frame_score(arcs.graph.pdfs[arc]));
+        }
+      } else if constexpr (kFrameless) {
+        const int32_t target = arcs.graph.targets[group.begin];
+        body(group, group.begin, target, from + arcs.weight(group.begin));
+      } else {
+        const Steps steps = arcs.follow(group, from);
+        for_quad(
+            [&](int32_t i) { body(group, quad_of(group.begin) + i, steps.targets[i], steps.scores[i]); });
+      }
+    });
   }
 
   // Appends to the item's outputs. Beyond their end it only counts.
@@ -269,65 +269,18 @@ class Worker {
   int32_t active_ = 0;
 
  private:
-  // A GPU thread takes four arcs at once, so that their loads overlap. Few states have two frameless ones.
+  // Few states have two frameless arcs.
   template <bool kFrameless>
-  static constexpr int32_t kGroupArcs = kAlone       ? kMostArcs
-                                        : kFrameless ? 1
-                                                     : 4;
-
-  template <bool kFrameless>
-  TORCHEXT_DEVICE static int32_t groups_in(uint32_t arcs) {
-    return static_cast<int32_t>((arcs + kGroupArcs<kFrameless> - 1) / kGroupArcs<kFrameless>);
+  TORCHEXT_DEVICE static int32_t groups_in(int32_t begin, int32_t end) {
+    return kAlone       ? 1
+           : kFrameless ? end - begin
+                        : static_cast<int32_t>(static_cast<uint32_t>(end - 1 - quad_of(begin)) / kQuad) + 1;
   }
 
-  // Copies, which the stores of a walk's body cannot be thought to change.
-  struct Arcs {
-    std::conditional_t<kAlone, Graph, const Graph&> graph;
-    double scale;
-    double word_penalty;
-    Array<double> row;
-
-    TORCHEXT_DEVICE double weight(int32_t arc) const {
-      const double scaled = times(graph.scores[arc], scale);
-      return word_penalty != 0 && graph.words[arc] != 0 ? scaled + word_penalty : scaled;
-    }
-
-    // The row is never empty, and only a damaged graph has a pdf beyond it.
-    TORCHEXT_DEVICE double frame_score(int32_t pdf) const {
-      return row.data[smaller<uint32_t>(pdf, row.size - 1)];
-    }
-
-    template <class Body>
-    TORCHEXT_DEVICE void follow_at_once(const Group& group, double from, const Body& body) const {
-      constexpr int32_t kEach = kGroupArcs<false>;
-      const int32_t count = group.end - group.begin;
-      int32_t pdfs[kEach];
-      int32_t targets[kEach];
-      double scores[kEach];
-      const auto each = [](const auto& step) {
-        TORCHEXT_UNROLL
-        for (int32_t i = 0; i < kEach; ++i) step(i);
-      };
-      const auto at = [&](const auto* values, int32_t i) {
-        return i == 0 || i < count ? (values + group.begin)[i] : 0;
-      };
-      each([&](int32_t i) { pdfs[i] = at(graph.pdfs, i); });
-      each([&](int32_t i) { targets[i] = at(graph.targets, i); });
-      if (!graph.scores.wide && scale > 0) {
-        each([&](int32_t i) {
-          scores[i] = product(at(static_cast<const float*>(graph.scores.data), i), scale);
-        });
-      } else {
-        each([&](int32_t i) { scores[i] = times(graph.scores[group.begin + smaller(i, count - 1)], scale); });
-      }
-      if (word_penalty != 0)
-        each([&](int32_t i) { scores[i] += at(graph.words, i) != 0 ? word_penalty : 0; });
-      each([&](int32_t i) { scores[i] = (from + scores[i]) + frame_score(pdfs[i]); });
-      each([&](int32_t i) {
-        if (i == 0 || i < count) body(group, group.begin + i, targets[i], scores[i]);
-      });
-    }
-  };
+  template <bool kFrameless>
+  TORCHEXT_DEVICE static int32_t group_begin(int32_t begin, int32_t index) {
+    return kFrameless ? begin + index : larger(begin, quad_of(begin) + (index * kQuad));
+  }
 
   int32_t groups_ = 0;
   int32_t wides_ = 0;
