@@ -50,52 +50,65 @@ __global__ void __launch_bounds__(kMostSweepThreads) sweep_kernel(const __grid_c
 // The same for a regular lattice in float32, with a thread for each position. What a node takes from the
 // frame before stays in a register, what it takes from its neighbour passes through shared memory, and scores
 // are loaded some steps ahead. So no step waits for global memory.
+template <bool kBackward>
+TORCHEXT_DEVICE void sweep_positions(const Sweep& sweep, int32_t item,
+                                     double (&passed)[2][kMostSweepThreads + 1]) {
+  const Lattices& lattices = sweep.lattices;
+  const Lengths lengths = lattices.lengths[item];
+  const auto thread = static_cast<int32_t>(threadIdx.x);
+  double own = thread == 0 ? 0 : -kInfinity;
+  if (lengths.frames > 0) {
+    // A thread is at its frame step - thread. When idle, it reads a node all the same, to save a branch.
+    const uint32_t frames = thread <= lengths.labels ? lengths.frames : 0;
+    const Spot start = Sweep::reached(lengths, kBackward, {item, 0, smaller(thread, lengths.labels)});
+    const int32_t first_index = lattices.index(start);
+    const int32_t stride = (kBackward ? -1 : 1) * lattices.items * lattices.positions;
+    const auto index_at = [&](uint32_t frame) {
+      return first_index + (static_cast<int32_t>(frame < frames ? frame : 0) * stride);
+    };
+    float2 next[kAhead];
+    const auto fetch = [&](uint32_t frame) {
+#pragma unroll
+      for (int k = 0; k < kAhead; ++k)
+        next[k] = *reinterpret_cast<const float2*>(&lattices.node<float>(index_at(frame + k)).blank);
+    };
+    if (thread == 0) passed[0][0] = passed[1][0] = -kInfinity;
+    fetch(-thread);
+    for (uint32_t step = 0; step < static_cast<uint32_t>(lengths.frames + lengths.labels); step += kAhead) {
+      const uint32_t first = step - thread;
+      ArcPair arcs[kAhead];
+#pragma unroll
+      for (int k = 0; k < kAhead; ++k) {
+        const uint32_t frame = start.frame + (kBackward ? -(first + k) : first + k);
+        arcs[k] = {next[k].x, next[k].y + sweep.delay_bonus(lengths, static_cast<int32_t>(frame))};
+      }
+      fetch(first + kAhead);
+#pragma unroll
+      for (int k = 0; k < kAhead; ++k) {
+        if (first + k < frames) {
+          const double beside = passed[k % 2][thread];
+          const double value = log_add<float>(kBackward ? extended(own, arcs[k].blank) : own,
+                                              kBackward ? extended(beside, arcs[k].label) : beside);
+          passed[(k + 1) % 2][thread + 1] = kBackward ? value : extended(value, arcs[k].label);
+          own = kBackward ? value : extended(value, arcs[k].blank);
+          (kBackward ? sweep.beta : sweep.alpha)[index_at(first + k)] = value;
+        }
+        __syncthreads();
+      }
+    }
+  }
+  if (!kBackward && thread == lengths.labels) sweep.totals[item] = own;
+}
+
 __global__ void __launch_bounds__(kMostSweepThreads)
     regular_sweep_kernel(const __grid_constant__ Sweep sweep) {
   __shared__ double passed[2][kMostSweepThreads + 1];
-  const Lattices& lattices = sweep.lattices;
   const auto item = static_cast<int32_t>(blockIdx.x / sweep.directions());
-  const bool backward = blockIdx.x % sweep.directions() == 1;
-  const Lengths lengths = lattices.lengths[item];
-  const auto thread = static_cast<int32_t>(threadIdx.x);
-  const auto spot_at = [&](int64_t step) {
-    return Sweep::reached(lengths, backward, {item, static_cast<int32_t>(step - thread), thread});
-  };
-  const auto is_busy = [&](int64_t step) {
-    return thread <= lengths.labels && in_range(step - thread, lengths.frames);
-  };
-  float blanks[kAhead] = {};
-  float labels[kAhead] = {};
-  const auto fetch = [&](int64_t step, int slot) {
-    if (!is_busy(step)) return;
-    const Node<float>& node = lattices.node<float>(lattices.index(spot_at(step)));
-    blanks[slot] = node.blank;
-    labels[slot] = node.label;
-  };
-#pragma unroll
-  for (int slot = 0; slot < kAhead; ++slot) fetch(slot, slot);
-
-  double own = thread == 0 ? 0 : -kInfinity;
-  for (int64_t first = 0; first < int64_t{lengths.frames} + lengths.labels; first += kAhead) {
-#pragma unroll
-    for (int slot = 0; slot < kAhead; ++slot) {
-      const int64_t step = first + slot;
-      const Spot spot = spot_at(step);
-      const double blank = blanks[slot];
-      const double label = labels[slot] + sweep.delay_bonus(lengths, spot.frame);
-      fetch(step + kAhead, slot);
-      if (is_busy(step)) {
-        const double beside = thread == 0 ? -kInfinity : passed[slot % 2][thread];
-        const double value = log_add<float>(backward ? extended(own, blank) : own,
-                                            backward ? extended(beside, label) : beside);
-        passed[(slot + 1) % 2][thread + 1] = backward ? value : extended(value, label);
-        own = backward ? value : extended(value, blank);
-        sweep.value(backward, spot) = value;
-      }
-      __syncthreads();
-    }
+  if (blockIdx.x % sweep.directions() == 1) {
+    sweep_positions<true>(sweep, item, passed);
+  } else {
+    sweep_positions<false>(sweep, item, passed);
   }
-  if (!backward && thread == lengths.labels) sweep.totals[item] = own;
 }
 
 constexpr int kRowThreads = 128;

@@ -15,7 +15,7 @@ from torchext.transducer import joint_loss, rnnt_loss, tdt_loss
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 FRAMES, COUNTS = [17, 1, 3, 0, 12], [6, 0, 9, 0, 2]
 #: More nodes than a chunk of the products has rows.
-MANY = [70, 45, 60, 52], [30, 35, 11, 34]
+MANY = [110, 95, 100, 104], [50, 55, 31, 54]
 
 
 @pytest.fixture(
@@ -107,6 +107,11 @@ def test_options(path, dtype, options):
 def test_sizes_around_the_tiles(path, dtype, size, tokens, durations):
     tensors = operands(FRAMES, COUNTS, size, tokens + len(durations or ()), path, dtype)
     compare(tensors, transcripts(FRAMES, COUNTS, tokens, path), durations=durations)
+
+
+def test_a_large_vocabulary(path):
+    lengths = [6, 3], [2, 4]
+    compare(operands(*lengths, 24, 16_500, path, torch.bfloat16), transcripts(*lengths, 16_500, path))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

@@ -42,10 +42,14 @@ struct Dropout {
     return x ^ (x >> 31U);
   }
 
+  TORCHEXT_DEVICE uint64_t item_key(int32_t item) const {
+    return seed == nullptr ? 0 : mixed(static_cast<uint64_t>(*seed) + item);
+  }
+  TORCHEXT_DEVICE uint64_t key(uint64_t of_item, int32_t frame, int32_t position) const {
+    return seed == nullptr ? 0 : mixed(of_item + (static_cast<uint64_t>(frame) << 32U) + position);
+  }
   TORCHEXT_DEVICE uint64_t key(const Spot& spot) const {
-    if (seed == nullptr) return 0;
-    const uint64_t place = (static_cast<uint64_t>(spot.frame) << 32U) + spot.position;
-    return mixed(mixed(static_cast<uint64_t>(*seed) + spot.item) + place);
+    return key(item_key(spot.item), spot.frame, spot.position);
   }
 
   // For units 2 * pair and 2 * pair + 1 of a node.
@@ -61,7 +65,8 @@ template <class T>
 struct Hidden {
   using Real = Wide<T>;
 
-  // Contiguous and aligned, with rows of `size` elements: J and then zeros, up to a multiple of eight.
+  // Contiguous and aligned, with rows of `size` elements: J and then zeros, up to a multiple of eight or
+  // more.
   const T* encoded = nullptr;
   const T* predicted = nullptr;
   int32_t size = 0;

@@ -8,6 +8,9 @@
 
 namespace torchext::transducer {
 
+// The hidden size must be a multiple of this.
+constexpr int kPanelDepth = 64;
+
 // At most `most` entries of a list whose length is on the device, from `first` on.
 struct NodeList {
   const int32_t* nodes = nullptr;

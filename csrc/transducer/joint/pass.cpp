@@ -8,6 +8,7 @@
 
 #include "parallel/products.h"
 #include "transducer/joint/hopper.h"
+#include "transducer/joint/lines.h"
 
 #ifndef __CUDACC__
 #include "parallel/lines_cpu.h"
@@ -92,7 +93,8 @@ const T* packed_rows(Workspace& work, const Reals& from, int32_t size) {
 
 template <class T>
 Hidden<T> hidden_of(Workspace& work, const Joiner& joiner) {
-  const int32_t size = round_up(larger<int64_t>(joiner.encoded.sizes[2], 1), kOctet);
+  const int32_t size =
+      round_up(larger<int64_t>(joiner.encoded.sizes[2], 1), sizeof(T) == 2 ? kPanelDepth : kOctet);
   const double p = joiner.dropout;
   return {packed_rows<T>(work, joiner.encoded, size),
           packed_rows<T>(work, joiner.predicted, size),
@@ -109,10 +111,6 @@ std::optional<HopperJoiner<T>> on_hopper(Workspace& work, const Lattices& lattic
   return {};
 }
 
-// The dtype of the hidden values' gradient. In float16 it could overflow.
-template <class T>
-using HiddenGradient = std::conditional_t<std::is_same_v<T, Half>, float, T>;
-
 // The padded sizes of the products, and their buffers.
 template <class T>
 struct Chunks {
@@ -122,35 +120,37 @@ struct Chunks {
   int32_t classes;
   int32_t depth;  // the hidden size, and with a bias an octet that begins with the 1
   int32_t pitch;
+  int32_t reals;  // for each row
   int32_t rows;
   T* weight;
   T* hidden;
-  Real* logits;  // and then the gradient of the hidden values
+  Real* logits;  // and then the gradient of the hidden values; without `has_logits` only that
 
   Chunks(Workspace& work, const Lattices& lattices, const Joiner& joiner, int32_t size, bool has_logits)
       : classes(round_up(lattices.classes(), kAlignment)),
         depth(size + (joiner.bias.given ? kOctet : 0)),
         pitch(round_up(depth, kAlignment)),
-        rows(rows_for(lattices.size(), has_logits ? larger(classes, size) : size)),
+        reals(has_logits ? larger(classes, size) : size / (sizeof(HiddenGradient<T>) == 2 ? 2 : 1)),
+        rows(rows_for(lattices.size())),
         weight(work.allocate<T>(int64_t{classes} * pitch)),
         hidden(work.allocate<T>(int64_t{rows} * pitch)),
-        logits(work.allocate<Real>(int64_t{rows} * (has_logits ? larger(classes, size) : size))) {}
+        logits(work.allocate<Real>(int64_t{rows} * reals)) {}
 
   // On the GPU every chunk has all its rows, with zeros after the end of the list. The products then have the
   // same shapes, and so the same bits, whether or not the host knows where that is. A sixteenth of the batch
   // bounds the waste.
-  int32_t rows_for(int32_t nodes, int64_t reals) const {
-    constexpr int64_t kBytes = kOnGpu ? 256 << 20 : 16 << 20;
+  int32_t rows_for(int32_t nodes) const {
+    constexpr int64_t kBytes = kOnGpu ? 288 << 20 : 16 << 20;
     constexpr int64_t kStep = 256;
     const int64_t row_bytes = ((int64_t{pitch} + classes) * sizeof(T)) + (reals * sizeof(Real));
-    int64_t most = clamped(kBytes / row_bytes / kStep * kStep, kStep, int64_t{1} << 16);
+    int64_t most = clamped(kBytes / row_bytes / kStep * kStep, kStep, int64_t{1} << 17);
+    most = smaller<int64_t>(most, larger(nodes / 16, kOnGpu ? 16384 : 4096));
 #ifdef __CUDACC__
     // Tiles of 128 rows then keep all multiprocessors busy to the end.
     const int64_t wave = int64_t{128} * current_device().multiprocessors;
     if (most > wave) most -= most % wave;
 #endif
-    return round_up(smaller<int64_t>(smaller<int64_t>(nodes, most), larger(nodes / 16, 4096)),
-                    kOnGpu ? kStep : 1);
+    return round_up(smaller<int64_t>(nodes, most), kOnGpu ? kStep : 1);
   }
 
   // Calls body(rows) with the Rows of each chunk's logits, which it has yet to form.
@@ -249,26 +249,12 @@ void summarise_as(Workspace& work, const Lattices& lattices, const Joiner& joine
   });
 }
 
-// The nodes of the backward pass. A *line* is those of one frame, or of one position, of an item.
-struct Support {
-  // The first and last of a line's nodes, if it has any. The first is negated, so that both are maxima.
-  struct Span {
-    int32_t minus_first;
-    int32_t last;
-  };
-
-  Kept kept;
-  Span* frames;     // [T, B]
-  Span* positions;  // [B, U + 1]
-};
-
 template <class Real>
 Support support_of(Workspace& work, const Lattices& lattices, double skip_below) {
   constexpr int kVeryNegative = 0x80;
   const Array<bool> keep = work.scratch<bool>(lattices.size());
-  auto* frames = work.filled<Support::Span>(int64_t{lattices.frames} * lattices.items, kVeryNegative).data;
-  auto* positions =
-      work.filled<Support::Span>(int64_t{lattices.items} * lattices.positions, kVeryNegative).data;
+  const int32_t stride = lattices.items * lattices.positions;
+  auto* positions = work.filled<Support::Span>(stride, kVeryNegative).data;
   for_each(
       TORCHEXT_LAMBDA(int32_t index) {
         const auto is_kept = [&](int32_t other) {
@@ -278,107 +264,25 @@ Support support_of(Workspace& work, const Lattices& lattices, double skip_below)
         keep.data[index] = is_kept(index);
         if (!keep.data[index]) return;
         // Only a node at the end of a run can be the first or the last.
-        const auto extend = [&](Support::Span& span, int32_t at, int32_t length, int32_t stride) {
-          if (at == 0 || !is_kept(index - stride)) atomic_max(&span.minus_first, -at);
-          if (at == length - 1 || !is_kept(index + stride)) atomic_max(&span.last, at);
-        };
-        const Spot spot = lattices.spot(index);
-        extend(frames[(spot.frame * lattices.items) + spot.item], spot.position, lattices.positions, 1);
-        extend(positions[(spot.item * lattices.positions) + spot.position], spot.frame, lattices.frames,
-               lattices.items * lattices.positions);
+        const int32_t frame = index / stride;
+        Support::Span& span = positions[index % stride];
+        if (frame == 0 || !is_kept(index - stride)) atomic_max(&span.minus_first, -frame);
+        if (frame == lattices.frames - 1 || !is_kept(index + stride)) atomic_max(&span.last, frame);
       },
       keep.size, work.queue());
-  return {compact_padded(work, keep), frames, positions};
+  const Kept kept = compact_padded(work, keep);
+  const Array<int32_t> starts = work.scratch<int32_t>((int64_t{lattices.frames} * lattices.items) + 1);
+  for_each(
+      TORCHEXT_LAMBDA(int32_t line) {
+        // find() counts the entries up to a value, but never the last one.
+        const Lists sorted{{kept.old_of_new.data, *kept.count}};
+        const int32_t before = (line * lattices.positions) - 1;
+        const int32_t found = sorted.find(before);
+        starts.set(line, found + (sorted.ends.get(found, before + 1) <= before ? 1 : 0));
+      },
+      starts.size, work.queue());
+  return {kept, starts.data, positions};
 }
-
-// Adds a chunk's share to the gradients of both inputs: the sum over each line of d hidden * slope. A step
-// owns a line, or on the GPU an octet of one, so the order of every sum is fixed. The list goes by frames, so
-// a chunk has a short piece of many lines.
-template <class T>
-struct SumLines {
-  using Real = Wide<T>;
-  static constexpr int kLoads = kOnGpu && sizeof(T) < sizeof(double) ? 4 : 1;
-
-  Lattices lattices;
-  Hidden<T> hidden;
-  Support support;
-  const HiddenGradient<T>* hidden_gradient;
-  Real* encoded_gradient;
-  Real* predicted_gradient;
-  int32_t frame_slots;  // the chunk's frames are dealt out among this many steps
-  int32_t first = 0;    // the chunk's place in the list
-  int32_t rows = 0;
-
-  TORCHEXT_HD int32_t shares() const { return kOnGpu ? hidden.size / kOctet : 1; }
-  int64_t count() const { return (frame_slots + (int64_t{lattices.items} * lattices.positions)) * shares(); }
-
-  TORCHEXT_DEVICE void operator()(int64_t index) const {
-    const int32_t filled = smaller(*support.kept.count - first, rows);
-    if (filled <= 0) return;
-    const int64_t line = index / shares();
-    const auto share = static_cast<int32_t>(index % shares());
-    // In the order of Support::frames.
-    const int32_t low = support.kept.old_of_new.data[first] / lattices.positions;
-    const int32_t high = support.kept.old_of_new.data[first + filled - 1] / lattices.positions;
-    const bool of_frames = line < frame_slots;
-    for (int64_t frame = low + (of_frames ? line : 0); frame <= high; frame += frame_slots) {
-      const auto start = static_cast<int32_t>(of_frames ? frame * lattices.positions : line - frame_slots);
-      const Support::Span span = of_frames ? support.frames[frame] : support.positions[start];
-      const int32_t begin = larger(-span.minus_first, of_frames ? 0 : low / lattices.items);
-      const int32_t last = of_frames ? span.last : smaller(span.last, high / lattices.items);
-      TORCHEXT_NO_UNROLL
-      for (int32_t unit = share * kOctet; unit < hidden.size && begin <= last; unit += shares() * kOctet) {
-        add_line(lattices.spot(start), of_frames, begin, last, unit);
-      }
-      if (!of_frames) break;
-    }
-  }
-
-  // `origin` is the line's node 0.
-  TORCHEXT_DEVICE void add_line(const Spot& origin, bool of_frame, int32_t begin, int32_t last,
-                                int32_t unit) const {
-    const int64_t encoded = hidden.encoded_row(lattices, origin) + unit;
-    const int64_t predicted = hidden.predicted_row(lattices, origin) + unit;
-    const T* others = of_frame ? hidden.predicted + predicted : hidden.encoded + encoded;
-    Real* target = of_frame ? encoded_gradient + encoded : predicted_gradient + predicted;
-    const auto spot_at = [&](int32_t at) {
-      return Spot{origin.item, of_frame ? origin.frame : at, of_frame ? at : origin.position};
-    };
-    Octet<T> own;
-    own.load(of_frame ? hidden.encoded + encoded : hidden.predicted + predicted);
-    Octet<Real> earlier;
-    earlier.load(target);
-    Real sums[kOctet] = {};
-    for (int32_t at = begin; at <= last; at += kLoads) {
-      int64_t row[kLoads];
-      TORCHEXT_UNROLL
-      for (int n = 0; n < kLoads; ++n) {
-        row[n] = n <= last - at
-                     ? int64_t{support.kept.new_of_old.data[lattices.index(spot_at(at + n))]} - first
-                     : -1;
-      }
-      Octet<T> other[kLoads];
-      Octet<HiddenGradient<T>> gradient[kLoads];
-      TORCHEXT_UNROLL
-      for (int n = 0; n < kLoads; ++n) {
-        if (!in_range(row[n], rows)) continue;
-        other[n].load(others + (int64_t{at + n} * hidden.size));
-        gradient[n].load(hidden_gradient + (row[n] * hidden.size) + unit);
-      }
-      TORCHEXT_UNROLL
-      for (int n = 0; n < kLoads; ++n) {
-        if (!in_range(row[n], rows)) continue;
-        Real slopes[kOctet];
-        hidden.slopes(own, other[n], hidden.dropout.key(spot_at(at + n)), unit, slopes);
-        TORCHEXT_UNROLL
-        for (int e = 0; e < kOctet; ++e) sums[e] += gradient[n][e] * slopes[e];
-      }
-    }
-    TORCHEXT_UNROLL
-    for (int e = 0; e < kOctet; ++e) sums[e] += earlier[e];
-    Octet<Real>::rounded(sums).store(target);
-  }
-};
 
 // The logits' gradient is rounded for the products. To keep small masses within float16's range whatever the
 // loss scale, it is counted in a unit that puts the largest incoming gradient near 2^10. This is one group.
@@ -441,7 +345,10 @@ void differentiate_as(Workspace& work, const Lattices& lattices, const Joiner& j
   const Queue queue = work.queue();
   const Hidden<T> hidden = hidden_of<T>(work, joiner);
   const Support support = support_of<Real>(work, lattices, skip_below);
-  const auto hopper = on_hopper(work, lattices, joiner, hidden);
+  // With more classes, a chunk has too few rows to keep that kernel's blocks busy.
+  constexpr int32_t kMostFusedClasses = 1 << 14;
+  const auto hopper =
+      lattices.classes() <= kMostFusedClasses ? on_hopper(work, lattices, joiner, hidden) : std::nullopt;
   const Chunks<T> chunks(work, lattices, joiner, hidden.size, !hopper);
   pack_weight(joiner, chunks, hidden.size, queue);
   double* unit = work.allocate<double>(std::is_same_v<T, Half> ? 1 : 0);
@@ -453,13 +360,13 @@ void differentiate_as(Workspace& work, const Lattices& lattices, const Joiner& j
   Real* parameter_sums = zeros<Real>(work, parameters);
   const int64_t item_size = out.encoded.given ? int64_t{lattices.items} * hidden.size : 0;
   auto* hidden_gradient = reinterpret_cast<HiddenGradient<T>*>(chunks.logits);
-  SumLines<T> lines{lattices,
-                    hidden,
-                    support,
-                    hidden_gradient,
-                    zeros<Real>(work, item_size * lattices.frames),
-                    zeros<Real>(work, item_size * lattices.positions),
-                    larger(chunks.rows / 16, 1)};
+  constexpr int32_t kUsualFrameNodes = 32;
+  Lines<T> lines{lattices,
+                 hidden,
+                 support,
+                 hidden_gradient,
+                 zeros<Real>(work, item_size * lattices.frames),
+                 zeros<Real>(work, item_size * lattices.positions)};
 
   chunks.cover(work, support.kept, [&](const Rows& rows) {
     lines.first = static_cast<int32_t>(rows.list.data - support.kept.old_of_new.data);
@@ -482,7 +389,10 @@ void differentiate_as(Workspace& work, const Lattices& lattices, const Joiner& j
     if (out.encoded.given) {
       multiply_one(work, {gradient, matrix(chunks.weight, chunks.classes, hidden.size, chunks.pitch),
                           matrix(hidden_gradient, rows.count, hidden.size, hidden.size)});
-      for_octets(lines, lines.count(), hidden.size / kOctet, queue);
+      const SumFrames<T> frames{lines, larger(chunks.rows / kUsualFrameNodes, 1)};
+      const SumPositions<T> positions{lines};
+      for_octets(frames, frames.count(), hidden.size, queue);
+      for_octets(positions, positions.count(), hidden.size / kOctet, queue);
     }
   });
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "core/cuda.cuh"
-#include "core/dtype.h"
+#include "transducer/joint/hopper.h"
 
 namespace torchext::transducer {
 
@@ -13,41 +13,50 @@ constexpr int kGroupSize = 128;  // the threads of a warpgroup
 constexpr int kGroupNodes = 64;
 constexpr int kTileClasses = 128;
 constexpr int kColumns = kTileClasses / 4;  // of a row, that one thread holds
-constexpr int kPanelDepth = 64;
 constexpr int kRowBytes = 2 * kPanelDepth;
 constexpr int kHiddenPanelBytes = kGroupNodes * kRowBytes;
 constexpr int kStageBytes = kTileClasses * kRowBytes;
 constexpr int kPanelAlignment = 1024;
-constexpr int kMostStages = 8;
+constexpr int kMostSlots = 12;
 
 TORCHEXT_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// An mbarrier.
 struct Barrier {
-  uint64_t state;
+  uint32_t address;
 
-  TORCHEXT_DEVICE void expect_arrivals(int count) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(count)
-                 : "memory");
+  TORCHEXT_DEVICE Barrier operator[](int index) const { return {address + (8 * index)}; }
+
+  TORCHEXT_DEVICE void expect_arrivals(int count) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(count) : "memory");
   }
-  TORCHEXT_DEVICE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  TORCHEXT_DEVICE void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
-  // Arrives, and keeps the phase open until the copy has landed.
-  TORCHEXT_DEVICE void copy_stage(uint32_t to, const void* from) {
+  // Without a branch, which would delay the next product.
+  TORCHEXT_DEVICE void arrive_if(bool condition) const {
+    asm volatile(
+        "{\n.reg .pred arrives;\nsetp.ne.b32 arrives, %1, 0;\n"
+        "@arrives mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(address),
+        "r"(static_cast<int>(condition))
+        : "memory");
+  }
+  // Arrives, and keeps the phase open until a stage has landed.
+  TORCHEXT_DEVICE void copy_stage(uint32_t to, const void* from) const {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;\n"
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];" ::"r"(
-            shared_address(this)),
-        "r"(to), "l"(from), "r"(kStageBytes)
+            address),
+        "r"(to), "l"(from), "n"(kStageBytes)
         : "memory");
   }
-  TORCHEXT_DEVICE void wait(uint32_t parity) {
+  TORCHEXT_DEVICE void wait(uint32_t parity) const {
     asm volatile(
         "{\n.reg .pred done;\n"
         "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra again;\n}" ::"r"(shared_address(this)),
+        "@!done bra again;\n}" ::"r"(address),
         "r"(parity)
         : "memory");
   }
@@ -65,15 +74,45 @@ struct Turn {
   }
 };
 
+// For each slot of shared memory, whether it has been written, and whether it has been read.
 struct Ring {
-  Barrier full[kMostStages];
-  Barrier empty[kMostStages];
+  static constexpr int kBarriers = 2 * kMostSlots;
+
+  Barrier full;
+  Barrier empty = full[kMostSlots];
+
+  TORCHEXT_DEVICE void expect(int writers, int readers) const {
+    for (int slot = 0; slot < kMostSlots; ++slot) {
+      full[slot].expect_arrivals(writers);
+      empty[slot].expect_arrivals(readers);
+    }
+  }
 };
 
-// The address, 1,024 bytes from one group of eight rows to the next, and the 128-byte swizzle.
-TORCHEXT_DEVICE uint64_t panel_descriptor(uint32_t address) {
-  return ((address & 0x3ffffU) >> 4U) | (uint64_t{1} << 16U) | (uint64_t{1024 / 16} << 32U) |
-         (uint64_t{1} << 62U);
+// Changes the registers of each thread of a warpgroup. Taking waits until other groups have given enough.
+template <int kCount>
+TORCHEXT_DEVICE void give_registers_down_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+TORCHEXT_DEVICE void take_registers_up_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+TORCHEXT_DEVICE void store_shared(uint32_t address, const uint32_t (&words)[4]) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3]));
+}
+
+// Lets copies and products see what this thread has written to shared memory.
+TORCHEXT_DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The low word of a panel's descriptor, which counts its address in octets.
+TORCHEXT_DEVICE uint32_t panel_word(uint32_t address) { return ((address & 0x3ffffU) / 16) | (1U << 16U); }
+
+// The high word says 1,024 bytes from one group of eight rows to the next, and the 128-byte swizzle.
+TORCHEXT_DEVICE uint64_t panel_descriptor(uint32_t word) {
+  return word | (uint64_t{1024 / 16} << 32U) | (uint64_t{1} << 62U);
 }
 
 #define TORCHEXT_EIGHT(i)                                                                            \
@@ -91,15 +130,15 @@ TORCHEXT_DEVICE uint64_t panel_descriptor(uint32_t address) {
         TORCHEXT_EIGHT(40), TORCHEXT_EIGHT(48), TORCHEXT_EIGHT(56)                                        \
       : "l"(a), "l"(b), "r"(static_cast<int>(add)))
 
-// Starts sums (+)= hidden @ weight^T for a pair of panels.
+// Starts sums (+)= hidden @ weight^T for a pair of panel_word().
 template <class T>
 TORCHEXT_DEVICE void start_product(float (&sums)[2 * kColumns], uint32_t hidden, uint32_t weight, bool add) {
   constexpr int kStepBytes = 32;
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int step = 0; step < kRowBytes; step += kStepBytes, add = true) {
-    const uint64_t a = panel_descriptor(hidden) + (step / 16);
-    const uint64_t b = panel_descriptor(weight) + (step / 16);
+    const uint64_t a = panel_descriptor(hidden + (step / 16));
+    const uint64_t b = panel_descriptor(weight + (step / 16));
     if constexpr (std::is_same_v<T, Half>) {
       TORCHEXT_WGMMA("f16.f16");
     } else {
@@ -114,10 +153,6 @@ TORCHEXT_DEVICE void start_product(float (&sums)[2 * kColumns], uint32_t hidden,
 template <int kPending>
 TORCHEXT_DEVICE void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
-
-TORCHEXT_DEVICE void meet_group(int group) {
-  asm volatile("bar.sync %0, %1;" ::"r"(group + 1), "n"(kGroupSize) : "memory");
 }
 
 }  // namespace torchext::transducer
