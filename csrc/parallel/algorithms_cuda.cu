@@ -68,20 +68,31 @@ __global__ void __launch_bounds__(kRankThreads)
   const int64_t task = ((int64_t{blockIdx.x} * kRankThreads) + threadIdx.x) / kWarpSize;
   if (task >= members.size + ends.size) return;
   const bool ranks = task < members.size;
-  const int64_t own = ranks ? group_of(keys[task * stride], ends.size) : task - members.size;
+  const int64_t own_key = ranks ? keys[task * stride] : task - members.size;
   const int64_t equals_before = ranks ? task : members.size;
   int32_t before = 0;
-#pragma unroll 8
-  for (int32_t i = lane_index(); i < members.size; i += kWarpSize) {
-    before += static_cast<int32_t>(group_of(keys[i * stride], ends.size) <
-                                   own + static_cast<int64_t>(i < equals_before));
+  // The time is that of the trips to memory, so a usual batch takes only one.
+  constexpr int kLoads = 32;
+#pragma unroll 1
+  for (int32_t first = lane_index(); first < members.size; first += kLoads * kWarpSize) {
+    Key others[kLoads];
+#pragma unroll
+    for (int k = 0; k < kLoads; ++k)
+      others[k] = keys[smaller(first + (k * kWarpSize), members.size - 1) * stride];
+    const int64_t own = group_of(own_key, ends.size);
+#pragma unroll
+    for (int k = 0; k < kLoads; ++k) {
+      const int32_t i = first + (k * kWarpSize);
+      const bool precedes = group_of(others[k], ends.size) < own + static_cast<int64_t>(i < equals_before);
+      before += static_cast<int32_t>(precedes && i < members.size);
+    }
   }
   before = across_lanes(before, Add{});
   if (lane_index() != 0) return;
   if (ranks) {
     members.data[before] = static_cast<int32_t>(task);
   } else {
-    ends.data[own] = before;
+    ends.data[own_key] = before;
   }
 }
 
@@ -108,7 +119,7 @@ Sorted<uint64_t> stable_sort(Workspace& work, Array<const uint64_t> keys, int bi
 void group_by(Workspace& work, const Indices& keys, Array<int32_t> ends, Array<int32_t> members) {
   const Queue queue = work.queue();
   const int64_t tasks = int64_t{members.size} + ends.size;
-  if (tasks * larger<int64_t>(members.size, kWarpSize) <= kMostComparisons) {
+  if (tasks * larger<int64_t>(members.size, kRankThreads) <= kMostComparisons) {
     const Grid grid{divide_up(tasks, kRankThreads / kWarpSize), kRankThreads};
     if (keys.dtype == DType::kInt64) {
       launch(rank_kernel<int64_t>, grid, queue, keys.at<int64_t>(0), keys.strides[0], ends, members);

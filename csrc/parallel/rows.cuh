@@ -18,6 +18,7 @@ constexpr int kRowSlots = 4;  // 64 bytes in flight for each thread and operand
 template <class T>
 constexpr int kFewSlots = sizeof(T) == 2 ? 2 : 4;
 constexpr int kMostNarrowThreads = 512;
+constexpr int64_t kMostNarrowPackets = int64_t{kRowSlots} * kMostNarrowThreads;
 constexpr int kMostWideThreads = 1024;
 
 // A row's packets start on a boundary of this many elements. Where several warps write a row, that is a whole
@@ -310,21 +311,25 @@ void launch_wide_rows(const Op& op, int64_t packets, Queue queue) {
   launch(kernel, {all_blocks(rows * plan.blocks), threads, shared_bytes, 1, plan.blocks}, queue, op, plan);
 }
 
+// A team for each row.
+inline Grid narrow_grid(int64_t rows, int64_t packets) {
+  constexpr int kLeastBlockThreads = 128;
+  const int threads = team_size(divide_up(packets, kRowSlots));
+  const int teams = larger(kLeastBlockThreads / threads, 1);
+  return {all_blocks(divide_up(rows, teams)), threads, 0, teams};
+}
+
 template <class Op>
 void for_each_row(const Op& op, Queue queue) {
-  constexpr int kLeastBlockThreads = 128;
   const int64_t rows = row_count(op.out);
   if (rows == 0 || row_width(op.out) == 0) return;
   dispatch_floating(op.out.dtype, [&]<class T>() {
     const int64_t packets = row_packets<T>(row_width(op.out));
-    if (packets > int64_t{kRowSlots} * kMostNarrowThreads) {
+    if (packets > kMostNarrowPackets) {
       launch_wide_rows<T>(op, packets, queue);
       return;
     }
-    const int threads = team_size(divide_up(packets, kRowSlots));
-    const int teams = larger(kLeastBlockThreads / threads, 1);
-    launch(narrow_rows_kernel<T, Op>, {all_blocks(divide_up(rows, teams)), threads, 0, teams}, queue, op,
-           rows);
+    launch(narrow_rows_kernel<T, Op>, narrow_grid(rows, packets), queue, op, rows);
   });
 }
 

@@ -217,22 +217,91 @@ void separate_gradients(const LayerNormGradient& op, const Reals& parameters, Wo
   add_partial_sums(partials, parts, 2 * width, parameters, work.queue());
 }
 
+// The forward pass for the usual rows in half precision: whole, aligned packets, with both parameters. With
+// no other case to allow for, it needs half the registers of the general schedule.
+template <class T, class Parameter>
+__global__ void __maxnreg__(sizeof(Parameter) == 2 ? 40 : 48)
+    plain_rows_kernel(const __grid_constant__ LayerNorm op, int64_t rows) {
+  constexpr int kSize = Packet<T>::kSize;
+  using Slot = Lanes<T, kSize>;
+  __shared__ Team::Storage storage;
+  Team team(storage);
+  const RowId id = RowId::of(smaller(Team::index(), rows - 1), op.out);
+  const auto width = static_cast<int>(row_width(op.out));
+  const T* x = op.x.at<T>(id.outer, id.inner);
+  Slot held[kRowSlots];
+  const auto for_slots = [&](const auto& visit) {
+#pragma unroll
+    for (int k = 0; k < kRowSlots; ++k) {
+      const int column = (Team::member() + (k * Team::threads())) * kSize;
+      if (column < width) visit(held[k], column);
+    }
+  };
+  const auto mean = [&](const auto& term) {
+    float sum = 0;
+    for_slots([&](const Slot& slot, int /*column*/) {
+      const Slot values = slot.afresh();
+#pragma unroll
+      for (int j = 0; j < kSize; ++j) sum += term(values[j]);
+    });
+    return team.reduce(sum, 0.0F, Add{}) * (1 / static_cast<float>(width));
+  };
+  for_slots([&](Slot& slot, int column) { slot.load(x + column); });
+  Moments<float> m{static_cast<float>(*x), 0, 1};
+  m.offset = mean([&](float value) { return value - m.pivot; });
+  const float variance = mean([&](float value) { return m.centre(value) * m.centre(value); });
+  m.inverse_deviation = 1 / std::sqrt(variance + static_cast<float>(op.eps));
+  if (Team::index() >= rows) return;
+  if (Team::member() == 0) op.moments_of<float>(id.index) = m;
+  for_slots([&](const Slot& slot, int column) {
+    const Slot values = slot.afresh();
+    Lanes<Parameter, kSize> weights;
+    Lanes<Parameter, kSize> biases;
+    weights.load(static_cast<const Parameter*>(op.weight.data) + column);
+    biases.load(static_cast<const Parameter*>(op.bias.data) + column);
+    float results[kSize];
+#pragma unroll
+    for (int j = 0; j < kSize; ++j) results[j] = (m.normalise(values[j]) * weights[j]) + biases[j];
+    Slot::rounded(results).store(static_cast<T*>(op.out.data) + (id.index * width) + column);
+  });
+}
+
+bool is_aligned(const Reals& view) { return reinterpret_cast<uintptr_t>(view.data) % sizeof(uint4) == 0; }
+
+template <class T>
+bool in_packets(const Reals& view) {
+  constexpr int64_t kSize = Packet<T>::kSize;
+  const auto steps = [&](int i) { return view.sizes[i] == 1 || view.strides[i] % kSize == 0; };
+  return view.strides[2] == 1 && row_width(view) % kSize == 0 && steps(0) && steps(1) && is_aligned(view);
+}
+
+// Returns false for other rows.
+template <class T>
+bool plain_rows(const LayerNorm& op, Queue queue) {
+  const int64_t rows = row_count(op.out);
+  const int64_t packets = row_width(op.out) / Packet<T>::kSize;
+  const bool alike = op.weight.given && op.bias.given && op.weight.dtype == op.bias.dtype;
+  if (!alike || !is_aligned(op.weight) || !is_aligned(op.bias) || !in_packets<T>(op.x)) return false;
+  if (rows == 0 || packets == 0 || packets > kMostNarrowPackets) return false;
+  launch(op.weight.dtype == dtype_of<T>() ? plain_rows_kernel<T, T> : plain_rows_kernel<T, float>,
+         narrow_grid(rows, packets), queue, op, rows);
+  return true;
+}
+
 }  // namespace
 
-void layer_norm(const LayerNorm& op, Queue queue) { for_each_row(op, queue); }
+void layer_norm(const LayerNorm& op, Queue queue) {
+  if (op.out.dtype == DType::kFloat16 && plain_rows<Half>(op, queue)) return;
+  if (op.out.dtype == DType::kBFloat16 && plain_rows<BFloat16>(op, queue)) return;
+  for_each_row(op, queue);
+}
 
 void layer_norm_gradients(const LayerNormGradient& op, const Reals& parameters, Workspace& work) {
   if (!parameters.given) return for_each_row(op, work.queue());
   const int64_t width = row_width(op.out);
   if (width == 0) return;
   dispatch_floating(op.out.dtype, [&]<class T>() {
-    constexpr int64_t kSize = Packet<T>::kSize;
-    const auto in_packets = [](const Reals& view) {
-      const auto steps = [&](int i) { return view.sizes[i] == 1 || view.strides[i] % kSize == 0; };
-      return view.strides[2] == 1 && steps(0) && steps(1) &&
-             reinterpret_cast<uintptr_t>(view.data) % sizeof(Packet<T>) == 0;
-    };
-    const bool whole = in_packets(op.x) && in_packets(op.grad) && width % kSize == 0;
+    const bool whole = in_packets<T>(op.x) && in_packets<T>(op.grad);
     if (!whole || !fused_gradients<T>(op, parameters, work)) separate_gradients<T>(op, parameters, work);
   });
 }
