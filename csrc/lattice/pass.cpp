@@ -8,6 +8,16 @@ namespace {
 // On the CPU nearly every cell is a cache miss, so its score is asked for this many cells early.
 [[maybe_unused]] constexpr int32_t kCellsAhead = 32;
 
+constexpr auto kGraphScoreLow = static_cast<Name>(kGraphScore + 1);
+
+// The place and the arc's node count within the item's sweep.
+TORCHEXT_DEVICE void place_arc(const Lattice& lattice, Direction direction, Array<Arc> arcs, int32_t place,
+                               Arc arc) {
+  arc.node =
+      static_cast<int32_t>(static_cast<uint32_t>(room_of(lattice, direction, kStates).begin) + arc.node);
+  write_arc(share_of(lattice, direction, kEdges, arcs), place, arc);
+}
+
 // Empty when the stored scores stand in.
 struct Pieces {
   Array<const Weight> cells;
@@ -48,21 +58,19 @@ Array<const Weight> gather_cells(Workspace& work, const Batch& batch, const Scor
         const int32_t item = lattice.item();
         const int32_t length = lattice.rows(kFrames).size();
         const int32_t first_cell = lattice.rows(kCells).begin;
-        const Column frames = lattice[kCellFrame];
-        const Column pdfs = lattice[kCellPdf];
-        const Column phones = lattice[kCellPhone];
+        tile.expect<kCellFrame, kCellPdf, kCellPhone>(lattice);
         const Array<Weight> weights = lattice.part(cells, kCells);
         [[maybe_unused]] const int64_t bytes = score_bytes;
         tile.each([&](int32_t cell) {
 #ifndef __CUDACC__
-          const int64_t later =
-              scoring.scores.offset(item, frames[cell + kCellsAhead], pdfs[cell + kCellsAhead]);
+          const int64_t later = scoring.scores.offset(item, lattice[kCellFrame][cell + kCellsAhead],
+                                                      lattice[kCellPdf][cell + kCellsAhead]);
           __builtin_prefetch(static_cast<const char*>(scoring.scores.data) + (later * bytes));
 #endif
-          const int32_t t = frames[cell];
-          const int32_t pdf = pdfs[cell];
+          const auto [t, pdf, phone] =
+              read_together(lattice, {{kCellFrame, cell}, {kCellPdf, cell}, {kCellPhone, cell}});
           const double score = scoring.acoustic(item, t, pdf, first_cell + cell);
-          const auto verdict = reference.judge(item, t, length, pdf, phones[cell]);
+          const auto verdict = reference.judge(item, t, length, pdf, phone);
           weights.set(cell,
                       {score + scaled(scoring.graph_scale, verdict.boost), verdict.correct ? 1.0 : 0.0});
         });
@@ -91,22 +99,26 @@ SweepParams sweep_batch(Workspace& work, const Batch& batch, const Scoring& scor
   // Each edge's whole score is written where the two sweeps will come across it.
   for_tiles(
       batch, kEdges, work.queue(), TORCHEXT_LAMBDA(const Lattice& lattice, const Tile& tile) {
+        tile.expect<kUsePiece, kSource, kTarget, kEdgeArc + kForward, kEdgeArc + kBackward, kGraphScore,
+                    kGraphScoreLow>(lattice);
         const Links links = scoring.scores.given ? lattice.edge_pieces() : Links{};
         tile.sum(links, pieces.of(lattice), [&](int32_t edge, const Weight& sum) {
           const int32_t first_edge = lattice.rows(kEdges).begin;
-          const ArcWriter forward(lattice, kForward, arcs);
-          const ArcWriter backward(lattice, kBackward, arcs);
-          const ScoreColumn graph_scores = lattice.scores(kGraphScore);
-          const ArcWriter::Place onward = forward.place(edge);
-          const ArcWriter::Place back = backward.place(edge);
-          double score = sum.score + scaled(scoring.graph_scale, graph_scores[edge]);
+          const auto [source, target, high, low] = read_together(
+              lattice, {{kSource, edge}, {kTarget, edge}, {kGraphScore, edge}, {kGraphScoreLow, edge}});
+          const auto [forward_node, backward_node, forward_arc, backward_arc] =
+              read_together(lattice, {{kStateNode + kForward, source},
+                                      {kStateNode + kBackward, target},
+                                      {kEdgeArc + kForward, edge},
+                                      {kEdgeArc + kBackward, edge}});
+          double score = sum.score + scaled(scoring.graph_scale, ScoreColumn::whole(high, low));
           if (!scoring.scores.given)
             score += scaled(scoring.acoustic_scale, lattice.scores(kStoredScore)[edge]);
           if (scoring.word_penalty != 0 && lattice[kWord][edge] != 0) score += scoring.word_penalty;
           if (scoring.edge_scores.given) score += scoring.edge_scores(first_edge + edge);
           const int32_t tag = tag_with_edge ? first_edge + edge : static_cast<int32_t>(sum.cost);
-          forward.write(onward, score, tag);
-          backward.write(back, score, tag);
+          place_arc(lattice, kForward, arcs, forward_arc, {score, forward_node, tag});
+          place_arc(lattice, kBackward, arcs, backward_arc, {score, backward_node, tag});
         });
       });
   const SweepParams params{.batch = batch,
@@ -125,14 +137,13 @@ void evaluate_edges(Workspace& work, const SweepParams& swept, EdgeQuantity quan
       swept.batch, kEdges, work.queue(), TORCHEXT_LAMBDA(const Lattice& lattice, const Tile& tile) {
         const Array<const Arc> own_arcs = share_of(lattice, kForward, kEdges, arcs.arcs);
         const Array<const Weight> onward = share_of(lattice, kBackward, kStates, nodes);
-        const Column edge_arcs = lattice[kEdgeArc + kForward];
-        const Column targets = lattice[kTarget];
-        const Column state_nodes = lattice[kStateNode + kBackward];
+        tile.expect<kTarget, kEdgeArc + kForward>(lattice);
         const Weight total = total_of(lattice, kForward, nodes);
         const Array<double> own = lattice.part(values, kEdges);
         tile.each([&](int32_t edge) {
-          const int32_t target = state_nodes[targets[edge]];
-          const Arc arc = own_arcs[edge_arcs[edge]];
+          const auto [state, place] = read_together(lattice, {{kTarget, edge}, {kEdgeArc + kForward, edge}});
+          const Arc arc = read_arc(own_arcs, place);
+          const int32_t target = lattice[kStateNode + kBackward][state];
           const Weight through = nodes[arc.node] + arcs.weight(arc) + onward[target];
           double value = 0;
           if (arc.node >= 0 && through.score != -kInfinity && total.score != -kInfinity) {
@@ -171,18 +182,20 @@ void spread_to_cells(Workspace& work, const Batch& batch, Array<const double> ed
   for_tiles(
       batch, kCells, work.queue(), TORCHEXT_LAMBDA(const Lattice& lattice, const Tile& tile) {
         const bool direct = lattice.pieces_are_cells();
+        tile.expect<kCellJoinsNext, kPieceUserEnd, kCellHolderEnd, kCellFrame, kCellPdf>(lattice);
         const Links holders = direct ? lattice.piece_edges() : lattice.cell_pieces();
         const Array<const double> values =
             direct ? lattice.part(edges, kEdges) : lattice.part<const double>(pieces, kPieces);
         const Column joins = lattice[kCellJoinsNext];
         const auto finish = [&](int32_t cell, double sum) {
-          const Column frames = lattice[kCellFrame];
           const int32_t first_cell = lattice.rows(kCells).begin;
           const Array<int32_t> frame_ends = lattice.part(cells.frame_ends, kFrames);
-          const int32_t frame = frames[cell];
+          const auto [frame, next_frame, pdf] =
+              read_together(lattice, {{kCellFrame, cell}, {kCellFrame, cell + 1}, {kCellPdf, cell}});
           // Every frame has a cell, and its last knows where they end.
-          if (frames.get(cell + 1, -1) != frame) frame_ends.set(frame, first_cell + cell + 1);
-          cells.pdfs.set(first_cell + cell, lattice[kCellPdf][cell]);
+          if (next_frame != frame || !lattice[kCellFrame].has(cell + 1))
+            frame_ends.set(frame, first_cell + cell + 1);
+          cells.pdfs.set(first_cell + cell, pdf);
           cells.values.set(first_cell + cell, sum);
         };
         // Cells that differ only in their phone are one entry of the scores, so each gets their sum.

@@ -144,3 +144,11 @@ def test_a_short_alignment_names_its_key(sample, monkeypatch):
 def test_bad_lattices(arguments, message):
     with pytest.raises(ValueError, match=message):
         Lattice.from_edges(*arguments)
+
+
+def test_an_operator_names_the_one_that_returns_statistics(sample):
+    arguments = sample.scores, sample.lattices.tensors(), sample.targets.pdfs
+    expected = lattice.smbr_loss(*arguments)
+    assert torch.ops.torchext.lattice_smbr_loss(*arguments, return_stats=False) == expected
+    with pytest.raises(ValueError, match="lattice_smbr_loss_with_stats returns"):
+        torch.ops.torchext.lattice_smbr_loss(*arguments, return_stats=True)

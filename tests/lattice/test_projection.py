@@ -250,6 +250,28 @@ def test_it_passes_into_and_out_of_compiled_code_and_pickles(device, tmp_path):
     assert_same_bits(total, lattice.log_partition(narrow, sample.lattices))
 
 
+def test_a_distributed_model_may_return_it(tmp_path):
+    sample = random_sample(0, dtype=torch.float32)
+
+    class Model(torch.nn.Linear):
+        def forward(self, hidden):
+            return Projection(hidden, self.weight, self.bias)
+
+    def gradient(model):
+        model.zero_grad()
+        lattice.smbr_loss(model(sample.scores), sample.lattices, sample.targets).backward()
+        return [x.grad for x in model.parameters()]
+
+    model = Model(PDFS + 2, PDFS + 2)
+    expected = gradient(model)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        shared = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        assert_same_bits(gradient(shared), expected)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 @pytest.mark.parametrize("ce_weight", [0.0, 0.1])
 @pytest.mark.parametrize(
     ("change", "message"),
@@ -291,3 +313,19 @@ def test_other_bad_arguments(device, monkeypatch):
     for loss in (lattice.mmi_loss, lattice.smbr_loss):
         with pytest.raises(ValueError, match="a pdf from 0 to 10, got 11 at frame 2 of item 1"):
             loss(Projection(hidden, weight), sample.lattices, sample.targets)
+
+
+@pytest.mark.cuda
+def test_a_cuda_graph_captures_on_a_stream_that_it_has_not_seen():
+    sample = random_sample(0, dtype=torch.float32)
+    lattices, targets = sample.lattices.to("cuda"), sample.targets.to("cuda")
+    layer = [x.detach().cuda().requires_grad_() for x in (sample.scores, torch.randn(PDFS + 2, PDFS + 2))]
+
+    def gradients():
+        return torch.autograd.grad(lattice.smbr_loss(Projection(*layer), lattices, targets), layer)
+
+    expected, graph = gradients(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream(priority=-1)):
+        found = gradients()
+    graph.replay()
+    assert_same_bits(found, expected)

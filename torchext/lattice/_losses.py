@@ -273,12 +273,19 @@ def _publish_loss(
     )
     operator = taking_phones(function)
 
+    def alone(*args: Any, return_stats: bool = False, **keywords: Any) -> Any:
+        if return_stats:
+            raise ValueError(
+                f"return_stats: expected False; lattice_{name}_with_stats returns the statistics"
+            )
+        return operator(*args, **keywords)
+
     def with_stats(*args: Any, **keywords: Any) -> tuple[Tensor, ...]:
         loss, stats = operator(*args, **keywords, return_stats=True)
         return (loss, *stats)
 
     fields = ", ".join(f"Tensor {field}" for field in ("loss", *LossStats._fields))
-    publish_scored(f"lattice_{name}{arguments}) -> Tensor", operator)
+    publish_scored(f"lattice_{name}{arguments}, bool return_stats=False) -> Tensor", alone)
     publish_scored(f"lattice_{name}_with_stats{arguments}) -> ({fields})", with_stats)
 
 

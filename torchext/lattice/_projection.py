@@ -24,6 +24,12 @@ def _autocast(value: Any) -> Any:
     return value.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else value
 
 
+def _shown_as_used(value: Any) -> Any:
+    """DistributedDataParallel takes a parameter that a model returns as it is for an unused one."""
+    shared = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return value.view_as(value) if shared and isinstance(value, torch.nn.Parameter) else value
+
+
 @dataclasses.dataclass(eq=False)
 class Projection:
     """Stands for `linear(hidden, weight, bias)` wherever a lattice function takes `scores`.
@@ -43,11 +49,8 @@ class Projection:
     bias: Tensor | None = None
 
     def __post_init__(self) -> None:
-        self.hidden, self.weight, self.bias = (
-            _autocast(self.hidden),
-            _autocast(self.weight),
-            _autocast(self.bias),
-        )
+        self.hidden = _autocast(self.hidden)
+        self.weight, self.bias = _shown_as_used(_autocast(self.weight)), _shown_as_used(_autocast(self.bias))
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -58,6 +58,7 @@ TensorList build(const Tensor& state_counts, const Tensor& edge_counts, const Te
   });
   TensorList tensors = batch_tensors(call, summaries, false, [&](int64_t /*count*/) { return records; });
   std::vector<int32_t> needs;
+  needs.reserve(2 * summaries.size());
   for (const Summary& item : summaries) needs.push_back(item.rows[kFrames]);
   for (const Summary& item : summaries) needs.push_back(item.facts.pdf_count);
   tensors.push_back(call.empty({2, items}, DType::kInt32));

@@ -114,7 +114,7 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad, const OptionalTe
   const ItemFactors factors{{strided(grad)}, saved.weights};
   const double sign = criterion == Criterion::kExpectedErrors ? -1 : 1;
   const Tensor grad_scores =
-      want_scores ? call.empty(std::span(scoring.scores.sizes, scores->dim()), scoring.scores.dtype)
+      want_scores ? call.empty(std::span(scoring.scores.sizes, scoring.by_cell ? 1 : 3), scoring.scores.dtype)
                   : call.empty({0}, DType::kFloat32);
   if (want_scores) {
     // By cell, a target is only compared: a bad one has made its item's weight NaN.

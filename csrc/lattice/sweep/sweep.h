@@ -13,6 +13,24 @@ struct alignas(16) Arc {
   int32_t tag = -1;   // the edge's correct frames, or its index
 };
 
+// On the GPU these move an arc whole. The compiler would make two trips, for its members' two types.
+TORCHEXT_HD Arc read_arc(Array<const Arc> arcs, int32_t index) {
+#ifdef __CUDA_ARCH__
+  auto bits = __builtin_bit_cast(uint4, Arc{});
+  if (arcs.has(index)) bits = __ldg(reinterpret_cast<const uint4*>(arcs.data + index));
+  return __builtin_bit_cast(Arc, bits);
+#else
+  return arcs[index];
+#endif
+}
+TORCHEXT_HD void write_arc(Array<Arc> arcs, int32_t index, const Arc& arc) {
+#ifdef __CUDA_ARCH__
+  if (arcs.has(index)) __stwb(reinterpret_cast<uint4*>(arcs.data + index), __builtin_bit_cast(uint4, arc));
+#else
+  arcs.set(index, arc);
+#endif
+}
+
 // An arc's cost is its tag, or with `edge_costs` the entry that the tag names.
 struct Arcs {
   Array<const Arc> arcs;
@@ -69,7 +87,7 @@ class ArcWriter {
     return {edge_arcs_[edge], static_cast<int32_t>(first_node_ + state_nodes_[tails_[edge]])};
   }
   TORCHEXT_HD void write(const Place& at, double score, int32_t tag) const {
-    arcs_.set(at.arc, {score, at.node, tag});
+    write_arc(arcs_, at.arc, {score, at.node, tag});
   }
 
  private:

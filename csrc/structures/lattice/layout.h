@@ -186,11 +186,12 @@ struct ScoreColumn {
     const auto rest = static_cast<uint32_t>(bits);
     return static_cast<int32_t>(lower ? (rest << kTurn) | (rest >> (32 - kTurn)) : bits >> 32U);
   }
-  TORCHEXT_HD double operator[](int32_t row) const {
-    const auto rest = static_cast<uint32_t>(low[row]);
-    const uint64_t upper = uint64_t{static_cast<uint32_t>(high[row])} << 32U;
+  TORCHEXT_HD static double whole(int32_t high, int32_t low) {
+    const auto rest = static_cast<uint32_t>(low);
+    const uint64_t upper = uint64_t{static_cast<uint32_t>(high)} << 32U;
     return __builtin_bit_cast(double, upper | (rest >> kTurn) | (rest << (32 - kTurn)));
   }
+  TORCHEXT_HD double operator[](int32_t row) const { return whole(high[row], low[row]); }
 };
 
 // For each row of one table, a list of rows of another.

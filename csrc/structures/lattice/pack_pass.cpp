@@ -149,9 +149,9 @@ void pack(Workspace& work, Draft& draft, const std::function<uint32_t*(int64_t)>
       TORCHEXT_LAMBDA(int32_t item) {
         Header& header = headers.data[item];
         int64_t words = kHeaderWords;
-        for (int32_t name = 0; name < kNameCount; ++name) {
-          header.columns[name].offset = static_cast<uint32_t>(words);
-          words += divide_up(int64_t{header.columns[name].size} * header.columns[name].bits, 32);
+        for (Encoding& column : header.columns) {
+          column.offset = static_cast<uint32_t>(words);
+          words += divide_up(int64_t{column.size} * column.bits, 32);
         }
         for (int table = 0; table < kTableCount; ++table)
           header.rows[table] = draft.tables[table][item].size();

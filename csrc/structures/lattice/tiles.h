@@ -6,16 +6,50 @@
 //     edges.each([&](int32_t edge) { own.set(edge, words[edge] != 0); });
 //   });
 //
-// Rows count within the lattice. On the GPU a block takes a tile, and a thread a row.
+// Rows count within the lattice. On the GPU a block takes a few tiles in turn, and a thread a row of each.
 #pragma once
 
+#include <array>
 #include <utility>
 
 #include "parallel/pass.h"
 #include "structures/lattice/layout.h"
 #include "structures/lattice/shifts.h"
+#ifdef __CUDACC__
+#include "structures/lattice/list_sums.cuh"
+#endif
 
 namespace torchext::lattice {
+
+struct ColumnRow {
+  Name column;
+  int32_t row;
+};
+
+// The entries' values. Read one by one, each would wait on the GPU for the one before.
+template <size_t kCount>
+TORCHEXT_DEVICE std::array<int32_t, kCount> read_together(const Lattice& lattice,
+                                                          const ColumnRow (&entries)[kCount]) {
+  std::array<int32_t, kCount> values{};
+#ifdef __CUDACC__
+  uint64_t fields[kCount] = {};
+#pragma unroll
+  for (size_t i = 0; i < kCount; ++i) {
+    const Column column = lattice[entries[i].column];
+    if (column.has(entries[i].row)) fields[i] = column.fetch(entries[i].row);
+  }
+  asm volatile("" ::: "memory");
+#pragma unroll
+  for (size_t i = 0; i < kCount; ++i) {
+    const Column column = lattice[entries[i].column];
+    values[i] = column.has(entries[i].row) ? column.decode(fields[i], entries[i].row) : 0;
+  }
+#else
+#pragma GCC unroll 8
+  for (size_t i = 0; i < kCount; ++i) values[i] = lattice[entries[i].column][entries[i].row];
+#endif
+  return values;
+}
 
 struct Tile {
 #ifdef __CUDACC__
@@ -24,6 +58,25 @@ struct Tile {
   static constexpr int32_t kRows = kStepGrain;
 #endif
   Range rows;
+
+  // On the GPU each warp asks for one of these columns' rows, of this tile and the next.
+  template <Name... kNames>
+  TORCHEXT_DEVICE void expect([[maybe_unused]] const Lattice& lattice) const {
+#ifdef __CUDACC__
+    static_assert(sizeof...(kNames) <= kRows / kWarpSize);
+    uint64_t names = 0;
+    ((names = (names << 8U) | static_cast<uint8_t>(kNames)), ...);
+    const uint32_t warp = threadIdx.x / kWarpSize;
+    if (warp >= sizeof...(kNames)) return;
+    const Column column = lattice[static_cast<Name>((names >> (8 * warp)) & 0xffU)];
+#pragma unroll
+    for (uint32_t ahead = 0; ahead < 2 * kRows; ahead += kRows) {
+      const uint32_t row = rows.begin + ahead + (lane_index() * (kRows / kWarpSize));
+      if (row < static_cast<uint32_t>(column.size))
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(column.words + (uint64_t{column.bits} * row / 32)));
+    }
+#endif
+  }
 
   template <class Visit>
   TORCHEXT_DEVICE void each(const Visit& visit) const {
@@ -40,8 +93,9 @@ struct Tile {
                            const Finish& finish) const {
 #ifdef __CUDACC__
     const auto load = [&](int32_t entry) { return values[linked.get(entry, -1)]; };
-    sum_some_lists(ListSteps<Entries, decltype(load), Finish>{entries, load, finish}, rows.begin,
-                   rows.size());
+    const auto row = static_cast<int32_t>(rows.begin + threadIdx.x);
+    const auto sum = sum_skewed_lists(row < rows.end ? entries(row) : Range{}, rows.size(), load);
+    if (row < rows.end) finish(row, sum);
 #else
     // A list's length is often guessed wrongly, and then the next one's is already unpacked.
     static constexpr typename Array<Value>::Value kNothing{};
@@ -55,6 +109,7 @@ struct Tile {
         const uintptr_t places[2] = {
             reinterpret_cast<uintptr_t>(&kNothing),
             reinterpret_cast<uintptr_t>(values.data) + (static_cast<uint32_t>(index) * sizeof(Value))};
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
         sum = sum + *reinterpret_cast<const Value*>(places[values.has(index)]);
       }
       finish(row, sum);
@@ -72,53 +127,78 @@ struct Tile {
   }
 };
 
-// Item b's tiles are numbered from (its first row / kRows) + b on, which leaves each item enough of them.
-TORCHEXT_DEVICE int32_t item_of_tile(const Batch& batch, Table table, int64_t tile) {
-  const Lists rows = batch.rows(table);
-  int32_t item = 0;
-  for (int32_t count = batch.items; count > 1;) {
-    const int32_t half = count / 2;
-    if ((static_cast<uint32_t>(rows.ends.data[item + half - 1]) / Tile::kRows) + item + half <= tile) {
-      item += half;
-    }
-    count -= half;
+// A task is 2^bits rows of one item. Item b's are numbered from (its first row >> bits) + b on, which leaves
+// each item enough of them.
+struct Tasks {
+  Table table;
+  uint32_t bits;
+
+  TORCHEXT_HD int64_t count(const Batch& batch) const {
+    return int64_t{static_cast<uint32_t>(batch.totals[table]) >> bits} + batch.items;
   }
-  return item;
-}
+
+  // On the GPU a whole warp calls it, and each lane tries an item.
+  TORCHEXT_DEVICE int32_t item(const Batch& batch, int64_t task) const {
+    const int32_t* ends = batch.rows(table).ends.data;
+    const auto has_begun = [&](int64_t item) {
+      return (static_cast<uint32_t>(ends[item - 1]) >> bits) + item <= task;
+    };
+    int32_t low = 0;
+    for (int32_t count = batch.items; count > 1;) {
+#ifdef __CUDACC__
+      const auto step = static_cast<int32_t>(divide_up(count, kWarpSize));
+      const int32_t offset = (lane_index() + 1) * step;
+      const int32_t passed =
+          step * __popc(__ballot_sync(kAllLanes, offset < count && has_begun(low + offset)));
+      low += passed;
+      count = smaller(count - passed, step);
+#else
+      const int32_t half = count / 2;
+      if (has_begun(low + half)) low += half;
+      count -= half;
+#endif
+    }
+    return low;
+  }
+
+  TORCHEXT_DEVICE Range rows(const Lattice& lattice, int64_t task) const {
+    const Range own = lattice.rows(table);
+    const int64_t size = int64_t{1} << bits;
+    const int64_t first = (task - (static_cast<uint32_t>(own.begin) >> bits) - lattice.item()) * size;
+    if (!in_range(first, own.size())) return {};
+    return {static_cast<int32_t>(first), static_cast<int32_t>(smaller<int64_t>(first + size, own.size()))};
+  }
+};
 
 constexpr int kDirectoryEntries = int{kNameCount} + int{kBatchTables};
 
 TORCHEXT_DEVICE void look_up(const Batch& batch, int32_t item, int entry, Directory& directory) {
   if (entry < kNameCount) {
     directory.columns[entry] = Lattice(batch, item)[static_cast<Name>(entry)];
-  } else {
+  } else if (entry < kDirectoryEntries) {
     directory.rows[entry - kNameCount] = batch.rows(static_cast<Table>(entry - kNameCount))[item];
   }
-}
-
-template <class Step>
-TORCHEXT_DEVICE void run_tile(const Lattice& lattice, Table table, const Step& step, int64_t tile) {
-  const int32_t item = lattice.item();
-  const Range own = lattice.rows(table);
-  const int64_t first = (tile - (own.begin / Tile::kRows) - item) * Tile::kRows;
-  if (!in_range(first, own.size())) return;
-  const auto begin = static_cast<int32_t>(first);
-  step(lattice, Tile{{begin, begin + smaller(own.size() - begin, int32_t{Tile::kRows})}});
 }
 
 #ifdef __CUDACC__
 template <class Step>
 __global__ void __launch_bounds__(Tile::kRows)
-    tiles_kernel(const __grid_constant__ Batch batch, Table table, const __grid_constant__ Step step) {
+    tiles_kernel(const __grid_constant__ Batch batch, Tasks tasks, const __grid_constant__ Step step) {
   __shared__ Uninitialized<Directory> directory;
   __shared__ int32_t item;
-  if (const auto entry = static_cast<int>(threadIdx.x); entry < kDirectoryEntries) {
-    const int32_t found = item_of_tile(batch, table, blockIdx.x);
+  if (const auto entry = static_cast<int>(threadIdx.x); entry - lane_index() < kDirectoryEntries) {
+    const int32_t found = tasks.item(batch, blockIdx.x);
     look_up(batch, found, entry, directory.get());
     if (entry == 0) item = found;
   }
   __syncthreads();
-  run_tile(Lattice(batch, item, directory.get()), table, step, blockIdx.x);
+  const Range rows = tasks.rows(Lattice(batch, item, directory.get()), blockIdx.x);
+#pragma unroll 1
+  for (int32_t left = rows.size(); left > 0; left -= Tile::kRows) {
+    asm volatile("" ::: "memory");  // or the columns would be kept in registers, at a third of the blocks
+    const int32_t begin = rows.end - left;
+    step(Lattice(batch, item, directory.get()), Tile{{begin, begin + smaller(left, int32_t{Tile::kRows})}});
+  }
 }
 #endif
 
@@ -126,21 +206,28 @@ template <class Step>
 void for_tiles(const Batch& batch, Table table, [[maybe_unused]] Queue queue, const Step& step) {
   const int32_t rows = batch.totals[table];
   if (rows == 0 || batch.items == 0) return;
-  const int64_t tiles = int64_t{rows / Tile::kRows} + batch.items;
+  Tasks tasks{table, bits_for(Tile::kRows)};
 #ifdef __CUDACC__
-  launch(tiles_kernel<Step>, {all_blocks(tiles), Tile::kRows}, queue, batch, table, step);
+  // Finding the directory takes as long as a tile, so blocks take more tiles while there are plenty of both.
+  constexpr uint32_t kMostBits = bits_for(8 * Tile::kRows);
+  const int enough = 8 * current_device().multiprocessors;
+  while (tasks.bits < kMostBits && rows >> (tasks.bits + 1) >= enough) ++tasks.bits;
+  launch(tiles_kernel<Step>, {all_blocks(tasks.count(batch)), Tile::kRows}, queue, batch, tasks, step);
 #else
-  parallel_for(tiles, rows <= Tile::kRows ? tiles : 1, [&](int64_t begin, int64_t end) {
-    with_fast_shifts([&] {
-      const Step own = step;  // which no store can alias
-      Directory directory;
-      for (int64_t tile = begin; tile < end; ++tile) {
-        const int32_t item = item_of_tile(batch, table, tile);
-        for (int entry = 0; entry < kDirectoryEntries; ++entry) look_up(batch, item, entry, directory);
-        run_tile(Lattice(batch, item, directory), table, own, tile);
-      }
-    });
-  });
+  parallel_for(tasks.count(batch), rows <= Tile::kRows ? tasks.count(batch) : 1,
+               [&](int64_t begin, int64_t end) {
+                 with_fast_shifts([&] {
+                   const Step own = step;  // which no store can alias
+                   Directory directory;
+                   for (int64_t task = begin; task < end; ++task) {
+                     const int32_t item = tasks.item(batch, task);
+                     for (int entry = 0; entry < kDirectoryEntries; ++entry)
+                       look_up(batch, item, entry, directory);
+                     const Lattice lattice(batch, item, directory);
+                     if (const Tile tile{tasks.rows(lattice, task)}; tile.rows.size() > 0) own(lattice, tile);
+                   }
+                 });
+               });
 #endif
 }
 
