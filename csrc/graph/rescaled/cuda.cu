@@ -20,7 +20,8 @@ int32_t blocks_for(const Rows& rows) {
   const int64_t lines = 2 * int64_t{rows.slices};
   const int64_t resident = int64_t{current_device().multiprocessors} * resident_blocks(rows.mode);
   const bool fit = lines * rows.states * rows.lanes * int64_t{sizeof(Quad<Code>)} <= kCachedBytes;
-  const int64_t most = fit ? clamped<int64_t>(resident / lines, 1, kMostPerLine) : kMostPerLine;
+  const int64_t most =
+      fit ? clamped<int64_t>(resident / lines, 1, kMostPerLine) : larger<int64_t>(resident / 2, 1);
   const int64_t tiles = rows.tasks / kTileTasks;
   return static_cast<int32_t>(divide_up(tiles, divide_up(tiles, most)));
 }
