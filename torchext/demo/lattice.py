@@ -131,9 +131,13 @@ def run_rank(arguments: argparse.Namespace, ranks: Ranks, device: torch.device) 
         stored: LatticeBatch = batch.lattices
         return stored
 
-    def forward(batch: Any) -> Tensor:
-        logits: Tensor = model(batch.features, batch.lengths)
-        return logits
+    def forward(batch: Any) -> Any:
+        return model(batch.features, batch.lengths)
+
+    def forward_for_lattices(batch: Any) -> Any:
+        # Stored lattices need few of the logits. On a GPU, this small network's are not worth saving.
+        stored = isinstance(batch.lattices, LatticeBatch) and not arguments.fresh_lattices
+        return model(batch.features, batch.lengths, stored and device.type == "cpu")
 
     def cross_entropy(logits: Tensor, batch: Any) -> Tensor:
         loss = nn.functional.cross_entropy(logits.flatten(0, 1), batch.targets.pdfs.flatten())
@@ -143,18 +147,19 @@ def run_rank(arguments: argparse.Namespace, ranks: Ranks, device: torch.device) 
         loss, stats = criterion(logits, lattices_for(logits, batch), batch.targets)
         return mean_over_ranks(loss, stats.frames.masked_fill(stats.no_path, 0), group=ranks.group)
 
+    title = CRITERIA[arguments.criterion]
     stages = (
-        ("cross-entropy", cross_entropy, arguments.ce_epochs, 3e-3),
-        (CRITERIA[arguments.criterion], lattice_loss, arguments.epochs, arguments.learning_rate),
+        ("cross-entropy", forward, cross_entropy, arguments.ce_epochs, 3e-3),
+        (title, forward_for_lattices, lattice_loss, arguments.epochs, arguments.learning_rate),
     )
     remaining = stages[len(progress.results) :]
     if progress.resumes:
         where = "training is over"
-        for name, _, epochs, _ in remaining[:1]:
+        for name, *_, epochs, _ in remaining[:1]:
             where = f"{name}, after step {progress.step:,} of {epochs * train_batches.steps:,}"
         print(f"resuming from {arguments.checkpoint}: {where}")
-    for name, loss, epochs, rate in remaining:
-        times = train(name, model, forward, loss, train_batches, epochs, rate, progress=progress)
+    for name, outputs, loss, epochs, rate in remaining:
+        times = train(name, model, outputs, loss, train_batches, epochs, rate, progress=progress)
         figures = evaluate(network, dev_batches, lattices_for, graph, corpus, scoring, silence)
         progress.end_stage(Result(*figures, times))
     print_results({name: result for (name, *_), result in zip(stages, progress.results, strict=False)})

@@ -12,6 +12,7 @@ from torchext.data import BucketSampler, prefetch
 from torchext.demo._stopwatch import Stopwatch
 from torchext.demo.progress import Progress
 from torchext.demo.ranks import Ranks
+from torchext.lattice import Projection
 
 _ALONE = Ranks()
 
@@ -63,8 +64,8 @@ class Batches:
 def train(
     name: str,
     model: nn.Module,
-    forward: Callable[[Any], Tensor],
-    loss_of: Callable[[Tensor, Any], Tensor],
+    forward: Callable[[Any], Tensor | Projection],
+    loss_of: Callable[[Any, Any], Tensor],
     batches: Batches,
     epochs: int,
     learning_rate: float,
@@ -99,11 +100,12 @@ def train(
                 optimizer.param_groups[0]["lr"] = learning_rate * (1 - progress.step / steps)
                 with step_clock.lap():
                     output = forward(batch)
+                    tensors = list(vars(output).values()) if isinstance(output, Projection) else [output]
                     # This is loss.backward(), in two halves so that the loss's half can be timed.
                     with loss_clock.lap():
                         loss = loss_of(output, batch)
-                        (gradient,) = torch.autograd.grad(loss, output)
-                    output.backward(gradient)
+                        gradients = torch.autograd.grad(loss, tensors)
+                    torch.autograd.backward(tensors, gradients)
                     if max_norm is not None:
                         nn.utils.clip_grad_norm_(model.parameters(), max_norm)
                     optimizer.step()

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from torchext.lattice import Projection
+
 
 class Network(nn.Module):
     """Gives each frame's logits from a window of normalised features around it."""
@@ -20,10 +22,16 @@ class Network(nn.Module):
             layers += [nn.Linear(size, width), nn.ReLU(), nn.LayerNorm(width)]
         self.layers = nn.Sequential(*layers, nn.Linear(width, num_pdfs))
 
-    def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
-        """`[B, T, D]` and `[B]` to `[B, T, num_pdfs]`."""
+    def forward(self, features: Tensor, lengths: Tensor, deferred: bool = False) -> Tensor | Projection:
+        """`[B, T, D]` and `[B]` to `[B, T, num_pdfs]`. If `deferred`, the last layer is left to the loss."""
         inside = torch.arange(features.shape[1], device=features.device) < lengths[:, None]
         features = (features - self.mean) / self.deviation * inside[..., None]
         padded = nn.functional.pad(features, (0, 0, self.context, self.context))
-        logits: Tensor = self.layers(padded.unfold(1, 2 * self.context + 1, 1).flatten(2))
+        *layers, last = self.layers
+        hidden = padded.unfold(1, 2 * self.context + 1, 1).flatten(2)
+        for layer in layers:
+            hidden = layer(hidden)
+        if deferred:
+            return Projection(hidden, last.get_parameter("weight"), last.get_parameter("bias"))
+        logits: Tensor = last(hidden)
         return logits
