@@ -64,18 +64,19 @@ def _printed(results: Iterable[list[Utterance]], arguments: argparse.Namespace) 
         # Keys and words keep their bytes, so that they match those of other tables.
         file.reconfigure(errors="surrogateescape")
     show = printable if taken or file.isatty() else str
-    decoded = 0
+    seen = decoded = 0
     with tqdm(desc="decoding", unit=" utterances") as bar:
         for found in results:
             lines = (line for each in found for line in _lines(each, arguments.n_best is not None))
             tqdm.write("\n".join(map(show, lines)), file)
             file.flush()
             bar.update(len(found))
+            seen += len(found)
             decoded += sum(bool(each.sentences) for each in found)
             yield from found
     if not decoded:
         wanted = "lattices" if arguments.scores is None and arguments.lm is None else "scores"
-        problem = "no utterance has a path" if bar.n else f"expected {wanted}, got none"
+        problem = "no utterance has a path" if seen else f"expected {wanted}, got none"
         raise ValueError(f"{arguments.scores or arguments.graph}: {problem}")
 
 
