@@ -31,8 +31,8 @@ _ROWS = {
     "lattices and MBR, beam 25": (25.0, 4, 10),
     "lattices and MBR, beam 40": (40.0, 4, 10),
 }
-# The beams and the lattices differ a little between the decoders, and so may a few sentences.
-_LEAST_AGREEMENT = 0.9
+# The beams differ a little between the decoders, and only ours sums a sentence's alignments for MBR.
+_LEAST_AGREEMENT = 0.8
 
 
 def check_words(name: str, result: Any, symbols: list[str], theirs: Iterable[list[str]]) -> int:

@@ -149,6 +149,7 @@ class Checks:
         names = f"{self.wheel.name} and {self.sdist.name} are complete"
         environment = Environment(folder, sys.executable, self.wheel, *PEER_TORCH, "pytest", "hypothesis")
         demo = self.demo(environment)
+        environment.python("-c", "import torchaudio")  # or its comparisons would skip
         files = [path for path in (ROOT / "tests").rglob("test_*.py") if has_peer_tests(path)]
         tests = self.run_tests(environment, "-k", PEER_TESTS, *(path.relative_to(ROOT) for path in files))
         return f"{names}; {demo}; {tests}"

@@ -102,7 +102,7 @@ def test_threads_launch_one_kernel_with_different_amounts_of_shared_memory():
         a, b = torch.randint(symbols, (2, 4, 40), generator=random)
         options = {"matrix": torch.randint(-3, 5, (symbols, symbols), generator=random), "gap_open": 4}
         expected = align.local_score(a, b, **options)
-        a, b = a.cuda(), b.cuda()
+        a, b, options["matrix"] = a.cuda(), b.cuda(), options["matrix"].cuda()
         return (torch.stack([align.local_score(a, b, **options) for _ in range(200)]).cpu() == expected).all()
 
     with ThreadPoolExecutor() as pool:

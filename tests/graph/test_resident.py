@@ -28,7 +28,7 @@ def with_twins(seed, states, extra, pdfs):
 )
 def test_states_of_one_future(device, states, extra, pdfs, items):
     """On a GPU the last has more arcs than shared memory holds, and two items for each block."""
-    items = items if device == "cuda" else min(items, 3)
+    items = items if device.type == "cuda" else min(items, 3)
     item = build(with_twins(states, states, extra, pdfs))
     shared, each = item.to(device), GraphBatch.from_graphs([item] * items).to(device)
     scores = 3 * torch.randn(items, 9, pdfs, device=device)

@@ -29,14 +29,14 @@ def problem(seed, device, dtype=torch.float64, lengths=LENGTHS, **sizes):
     )
 
 
-def compare(actual, scores, expected_of, tolerance):
+def compare(actual, scores, expected_of, tolerance, **options):
     """Values and gradients. `expected_of` takes an item's index and its rows."""
     x = scores.detach().cpu().double().requires_grad_()
     expected = torch.stack([expected_of(item, x[item]) for item in range(len(x))])
     incoming = torch.randn(len(x))
     assert_near(actual, expected, tolerance)
     gradient = torch.autograd.grad(actual, scores, incoming.to(actual))[0]
-    assert_near(gradient, torch.autograd.grad(expected, x, incoming.double())[0], tolerance)
+    assert_near(gradient, torch.autograd.grad(expected, x, incoming.double())[0], tolerance, **options)
 
 
 @dtypes
@@ -58,6 +58,7 @@ def test_mmi_and_posteriors(device, dtype, tolerance, leak, states, extra):
         scores,
         expected,
         tolerance,
+        least_row=1,  # a small row is a difference of posteriors that are ten times the largest
     )
     gradient = torch.autograd.grad(
         graph.log_partition(scores, denominator, lengths, **options).sum(), scores
@@ -77,7 +78,7 @@ def test_smbr(device, dtype, tolerance, states, extra):
         )
 
     loss = graph.smbr_loss(scores, graphs, targets.to(device), lengths, acoustic_scale=0.4, reduction="none")
-    compare(loss, scores, expected, tolerance)
+    compare(loss, scores, expected, tolerance, least_row=1)  # a small row is a difference of accuracies
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

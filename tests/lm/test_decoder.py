@@ -325,7 +325,9 @@ def test_an_untrained_models_items_get_no_large_lattice(decoder, device, monkeyp
             assert [x.confidence for x in one.words] == pytest.approx(
                 [x.confidence for x in single.words], 1e-3
             )
-        assert losses[item] == pytest.approx(float(decoder.mwer_loss(alone, None, [texts[item]])), 1e-4)
+        assert float(losses[item]) == pytest.approx(
+            float(decoder.mwer_loss(alone, None, [texts[item]])), 1e-4
+        )
         assert plain.text == found[item].text == lists[item][0].text and len(lists[item]) == 3
         assert (np.mean([word.confidence for word in found[item].words]) > 0.5) == (item == 1)
     scores[2, 1] = math.nan

@@ -52,6 +52,11 @@ def test_sum_column_ranges(check):
     check("sum_column_ranges", randn(9), torch.tensor([[4, 6]]))
 
 
+def coarse(*shape):
+    """Values whose sums over many rows are exact. Otherwise a tiny block's gradient could be all rounding."""
+    return (256 * randn(shape)).round() / 256
+
+
 @pytest.mark.parametrize("transpose", [False, True])
 def test_block_diag_matmul(check, transpose):
     many = [(1 + n % 3, 1 + n % 5) for n in range(70)]
@@ -62,7 +67,7 @@ def test_block_diag_matmul(check, transpose):
         ((512,), many),
     ]:
         width = sum(shape[transpose] for shape in shapes)
-        check("block_diag_matmul", randn(*leading, width), [randn(shape) for shape in shapes], transpose)
+        check("block_diag_matmul", coarse(*leading, width), [randn(shape) for shape in shapes], transpose)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -72,8 +77,8 @@ def test_many_blocks_of_unlike_shapes(device, dtype, layout):
     shapes = [(1, 1), (130, 33), (16, 129), (0, 3), (32, 0), *((n % 19 + 1, n % 7 + 1) for n in range(50))]
     height, width = map(sum, zip(*shapes, strict=True))
     options = {"dtype": dtype, "layout": layout}
-    rows = 777 if device == "cuda" else 5
-    compare("block_diag_matmul", device, randn(rows, height), [randn(shape) for shape in shapes], **options)
+    rows = 777 if device.type == "cuda" else 5
+    compare("block_diag_matmul", device, coarse(rows, height), [randn(shape) for shape in shapes], **options)
     compare("matmul_diag_blocks", device, randn(2, height, 37), randn(2, 37, width), shapes, **options)
 
 

@@ -244,7 +244,7 @@ class Damage:
 
     def length(self):
         for name in self._named("[]"):
-            entries = self.arguments[name]
+            entries = self.arguments[name] or []
             cut = self._rng.randrange(len(entries) + 1)
             before, after = entries[:cut], entries[cut:]
             options = [[], before, before + after[1:], after + before, entries + after[:1], entries * 2]
