@@ -3,7 +3,7 @@
 //  - The newest node weights stay in shared memory.
 //  - The block is several teams of kRoundLanes threads, which take the rounds in turn. While the others
 //    compute, a team finds its next round's nodes and loads their arcs, none of which depends on the
-//    recursion.
+//    recursion. A lone warp needs about five cycles an instruction, so that part must be short too.
 #include <numbers>
 
 #include "core/cuda.cuh"
@@ -12,14 +12,14 @@
 namespace torchext::lattice {
 namespace {
 
-// A turn has three stages: fetch the arcs; decode them, and fetch the next turn's arc ranges; compute.
 constexpr int kTeams = 3;
-// A stage is too short for a trip to memory, so what lies this many arcs or nodes ahead is asked into L2.
+// A turn is too short for a trip to memory, so what lies this many arcs or nodes ahead is asked into L2.
 constexpr uint32_t kAhead = kArcsPerLane * kRoundLanes;
+constexpr uint32_t kRoundsAhead = 64;
 // Arcs in decoders' lattices seldom reach further back than this many nodes.
 constexpr int kWindow = 2048;
-// A team reads older nodes while the round before its own is computed, so that round must be in the window.
-static_assert(kWindow >= 2 * kRoundLanes);
+// A team reads older nodes from memory, where a round's results are sure to be two turns later.
+static_assert(kWindow >= ((2 * kTeams) + 2) * kRoundLanes);
 
 TORCHEXT_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -58,7 +58,7 @@ struct Round {
 
 // A thread's place in a round. Its arcs are first_arc, first_arc + lanes, ... below arc_end.
 struct Seat {
-  int32_t node = -1;
+  int32_t own = 0;          // its node, within the sweep; 0 for none
   int32_t lanes = 1;        // that share the node
   int32_t warp_lanes = 0;   // the most that any node in this warp has; 0 if the warp is idle
   uint64_t stored[2] = {};  // where the node's arcs begin and end, not yet decoded
@@ -67,87 +67,109 @@ struct Seat {
   int32_t oldest = 0;  // the first node that is still in the window
 };
 
-TORCHEXT_DEVICE Seat take_seat(const Sweep& sweep, const Round& round, int thread) {
+// `warp` is the first thread of this one's warp.
+TORCHEXT_DEVICE Seat take_seat(const Sweep& sweep, const Round& round, int thread, int warp) {
   const RoundShape shape = RoundShape::unpack(round.shape);
+  if (warp >= shape.lanes()) return {};
   const int medium_begin = shape.wide * kWideLanes;
   const int narrow_begin = medium_begin + (shape.medium * kMediumLanes);
   const auto lanes_at = [&](int lane) {
-    if (lane >= narrow_begin) return lane < shape.lanes() ? 1 : 0;
-    return lane < medium_begin ? kWideLanes : kMediumLanes;
+    const int several = lane < medium_begin ? kWideLanes : kMediumLanes;
+    return lane < narrow_begin ? several : 1;
   };
-  if ((thread & -kWarpSize) >= shape.lanes()) return {};
+  const uint32_t rank =
+      (static_cast<uint32_t>(smaller(thread, medium_begin)) / kWideLanes) +
+      (static_cast<uint32_t>(clamped(thread, medium_begin, narrow_begin) - medium_begin) / kMediumLanes) +
+      larger(thread - narrow_begin, 0);
+  const uint32_t own = round.first_node + rank;
   // The round overwrites up to kRoundLanes of the window's oldest entries while it reads.
   constexpr int kKept = kWindow - kRoundLanes;
   const auto first_node = static_cast<int32_t>(static_cast<uint32_t>(round.first_node) + sweep.nodes.begin);
-  Seat seat{.warp_lanes = lanes_at(thread & -kWarpSize), .oldest = larger(first_node, kKept) - kKept};
-  if (thread >= shape.lanes()) return seat;
-  seat.lanes = lanes_at(thread);
-  const int rank = (smaller(thread, medium_begin) / kWideLanes) +
-                   ((clamped(thread, medium_begin, narrow_begin) - medium_begin) / kMediumLanes) +
-                   larger(thread - narrow_begin, 0);
-  const auto own = static_cast<int32_t>(static_cast<uint32_t>(round.first_node) + rank);
-  if (own < 1 || own >= sweep.nodes.size()) return seat;
-  seat.node = sweep.nodes.begin + own;
-  seat.stored[0] = sweep.arc_ends.fetch(own - 1);
-  seat.stored[1] = sweep.arc_ends.fetch(own);
+  const bool seated = thread < shape.lanes() && own < static_cast<uint32_t>(sweep.nodes.size());
+  Seat seat{.own = seated ? static_cast<int32_t>(own) : 0,
+            .lanes = lanes_at(thread),
+            .warp_lanes = lanes_at(warp),
+            .oldest = larger(first_node, kKept) - kKept};
+  seat.stored[0] = sweep.arc_ends.fetch(larger(seat.own - 1, 0));
+  seat.stored[1] = sweep.arc_ends.fetch(seat.own);
   return seat;
 }
 
-TORCHEXT_DEVICE void prefetch_arc(const SweepParams& p, const Sweep& sweep, uint32_t arc) {
-  if (arc < static_cast<uint32_t>(sweep.arcs.end)) prefetch(p.arcs.arcs.data + arc);
+// A turn later, so that nothing waits for the loads above. Without a node there are no arcs.
+TORCHEXT_DEVICE void find_arcs(const Sweep& sweep, Seat& seat, int thread) {
+  seat.first_arc = sweep.arc_at(sweep.arc_ends.decode(seat.stored[0], larger(seat.own - 1, 0))) +
+                   (thread & (seat.lanes - 1));
+  seat.arc_end = sweep.arc_at(sweep.arc_ends.decode(seat.stored[1], seat.own));
 }
 
 TORCHEXT_DEVICE void prefetch_arc_end(const Sweep& sweep, uint32_t node) {
   const Column& ends = sweep.arc_ends;
-  if (node < static_cast<uint32_t>(ends.size)) prefetch(ends.words + (uint64_t{ends.bits} * node / 32));
+  prefetch(ends.words + (uint64_t{ends.bits} * smaller<uint32_t>(node, ends.size) / 32));
 }
 
-TORCHEXT_DEVICE void look_ahead(const SweepParams& p, const Sweep& sweep, const Seat& seat) {
-#pragma unroll
-  for (int k = 0; k < kArcsPerLane; ++k) {
-    const uint32_t arc = seat.first_arc + (k * seat.lanes);
-    if (arc < seat.arc_end) prefetch_arc(p, sweep, arc + kAhead);
+// An entry of the window. The compiler would put off finding its address until the round's turn has come.
+struct Place {
+  uint32_t address;
+
+  TORCHEXT_DEVICE static Place of(const Weight* window, int32_t index) {
+    auto address = static_cast<uint32_t>(__cvta_generic_to_shared(window + index));
+    asm volatile("" : "+r"(address));
+    return {address};
   }
-  if (seat.node >= 0) prefetch_arc_end(sweep, seat.node - sweep.nodes.begin + kAhead);
-}
-
-// A stage of its own, so that nothing waits for the loads above.
-TORCHEXT_DEVICE void find_arcs(const Sweep& sweep, Seat& seat, int thread) {
-  if (seat.node < 0) return;
-  const int32_t own = seat.node - sweep.nodes.begin;
-  seat.first_arc = sweep.arc_at(sweep.arc_ends.decode(seat.stored[0], own - 1)) + (thread & (seat.lanes - 1));
-  seat.arc_end = sweep.arc_at(sweep.arc_ends.decode(seat.stored[1], own));
-}
+  TORCHEXT_DEVICE Weight read() const {
+    Weight weight;
+    asm volatile("ld.shared.v2.f64 {%0, %1}, [%2];"
+                 : "=d"(weight.score), "=d"(weight.cost)
+                 : "r"(address)
+                 : "memory");
+    return weight;
+  }
+  TORCHEXT_DEVICE void write(const Weight& weight) const {
+    asm volatile("st.shared.v2.f64 [%0], {%1, %2};" ::"r"(address), "d"(weight.score), "d"(weight.cost)
+                 : "memory");
+  }
+};
 
 // kArcsPerLane paths into a node, complete but for the weights that are still to come from the window.
 template <class Semiring>
 struct Paths {
   Arc arcs[kArcsPerLane];
   Weight weights[kArcsPerLane];
-  int32_t places[kArcsPerLane];  // in the window, whose last entry stays Weight{}
+  Place places[kArcsPerLane];  // the window's last entry stays Weight{}
 
   TORCHEXT_DEVICE void load(const SweepParams& p, const Seat& seat, uint32_t first) {
 #pragma unroll
     for (int k = 0; k < kArcsPerLane; ++k) {
       const uint32_t index = first + (k * seat.lanes);
-      arcs[k] = {};
-      if (index < seat.arc_end) arcs[k] = p.arcs.arcs.data[index];
+      auto bits = __builtin_bit_cast(uint4, Arc{});
+      if (index < seat.arc_end) bits = __ldg(reinterpret_cast<const uint4*>(p.arcs.arcs.data + index));
+      arcs[k] = __builtin_bit_cast(Arc, bits);
+    }
+#pragma unroll
+    for (int k = 0; k < kArcsPerLane; k += 2) {
+      prefetch(p.arcs.arcs.data + smaller<uint32_t>(first + (k * seat.lanes) + kAhead, p.arcs.arcs.size - 1));
     }
   }
 
-  TORCHEXT_DEVICE void decode(const SweepParams& p, const Seat& seat) {
+  TORCHEXT_DEVICE void decode(const SweepParams& p, const Seat& seat, const Weight* window) {
+    bool unusual = p.arcs.edge_costs.size > 0;
 #pragma unroll
     for (int k = 0; k < kArcsPerLane; ++k) {
-      const int32_t node = arcs[k].node;
-      weights[k] = p.arcs.weight(arcs[k]);
-      places[k] = node >= seat.oldest ? node & (kWindow - 1) : kWindow;
-      if (node >= 0 && node < seat.oldest) weights[k] = Semiring::extend(p.nodes[node], weights[k]);
+      weights[k] = {arcs[k].score, static_cast<double>(arcs[k].tag)};
+      places[k] = Place::of(window, arcs[k].node >= seat.oldest ? arcs[k].node & (kWindow - 1) : kWindow);
+      unusual |= static_cast<uint32_t>(arcs[k].node) < static_cast<uint32_t>(seat.oldest);
+    }
+    if (!unusual) return;
+#pragma unroll
+    for (int k = 0; k < kArcsPerLane; ++k) {
+      weights[k] =
+          Semiring::extend(p.nodes[arcs[k].node < seat.oldest ? arcs[k].node : -1], p.arcs.weight(arcs[k]));
     }
   }
 
-  TORCHEXT_DEVICE void complete(const Weight* window) {
+  TORCHEXT_DEVICE void complete() {
 #pragma unroll
-    for (int k = 0; k < kArcsPerLane; ++k) weights[k] = Semiring::extend(window[places[k]], weights[k]);
+    for (int k = 0; k < kArcsPerLane; ++k) weights[k] = Semiring::extend(places[k].read(), weights[k]);
   }
 
   static_assert(kArcsPerLane == 4);
@@ -194,24 +216,24 @@ TORCHEXT_DEVICE Weight best_of_seat(const Weight& own, const Seat& seat) {
   return across_seat(own, seat, [](const Weight& a, const Weight& b) { return Semiring::better(a, b); });
 }
 
+constexpr uint32_t kWarpArcs = kArcsPerLane * kWideLanes;
+
+// The rare node with more arcs than its warp holds is `crowded`, and reads them again for each pass.
 template <class Semiring>
-TORCHEXT_DEVICE Weight sum_node(const SweepParams& p, const Seat& seat, Paths<Semiring>& paths,
+TORCHEXT_DEVICE Weight sum_node(const SweepParams& p, const Seat& seat, bool crowded, Paths<Semiring>& paths,
                                 const Weight* window) {
   using Share = typename Semiring::Share;
-  const auto plus = [](const Share& a, const Share& b) { return a + b; };
   constexpr bool kSums = !std::is_same_v<Semiring, TropicalSemiring>;
   Weight peak;
   Share sum{};
-  paths.complete(window);
-  // The rare node with more arcs than its warp holds reads them again for each pass.
-  constexpr uint32_t kWarpArcs = kArcsPerLane * kWideLanes;
-  if (seat.warp_lanes == kWideLanes && __any_sync(kAllLanes, seat.first_arc + kWarpArcs < seat.arc_end)) {
+  paths.complete();
+  if (crowded) {
     const auto for_all = [&](uint32_t first, const auto& visit) {
 #pragma unroll 1
-      for (; first < seat.arc_end; first += kWarpArcs) {
+      for (; __any_sync(kAllLanes, first < seat.arc_end); first += kWarpArcs) {
         paths.load(p, seat, first);
-        paths.decode(p, seat);
-        paths.complete(window);
+        paths.decode(p, seat, window);
+        paths.complete();
         visit();
       }
     };
@@ -223,7 +245,7 @@ TORCHEXT_DEVICE Weight sum_node(const SweepParams& p, const Seat& seat, Paths<Se
     peak = best_of_seat<Semiring>(paths.best(), seat);
     sum = paths.shares(peak);
   }
-  if constexpr (kSums) sum = across_seat(sum, seat, plus);
+  if constexpr (kSums) sum = across_seat(sum, seat, [](const Share& a, const Share& b) { return a + b; });
   return Semiring::finish(peak, sum);
 }
 
@@ -237,45 +259,61 @@ __global__ void __launch_bounds__(kTeams* kRoundLanes, 1)
   Weight* window = storage.get();
   const Sweep sweep = p[static_cast<int32_t>(blockIdx.x)];
   if (sweep.nodes.size() == 0) return;
-  const auto team = static_cast<int>(threadIdx.x / kRoundLanes);
+  // From a shuffle the compiler knows that a whole warp has the same value, and so branches as one.
+  const uint32_t first_thread = broadcast(threadIdx.x, 0);
+  const auto team = static_cast<int>(first_thread / kRoundLanes);
+  const auto warp = static_cast<int>(first_thread % kRoundLanes);
   const auto thread = static_cast<int>(threadIdx.x % kRoundLanes);
   if (threadIdx.x == 0) {
     window[kWindow] = window[sweep.nodes.begin & (kWindow - 1)] = {};
     p.nodes.set(sweep.nodes.begin, {});
   }
-
-  const auto load_round = [&](int32_t round) {
-    return Round{sweep.round_first_nodes[round], sweep.round_shapes[round]};
-  };
+  const int32_t rounds = smaller(sweep.round_first_nodes.size, sweep.round_shapes.size);
+  if (rounds == 0 || sweep.arcs.size() == 0) return;
   for (uint32_t i = threadIdx.x; i < kAhead; i += blockDim.x) {
-    prefetch_arc(p, sweep, sweep.arcs.begin + i);
+    prefetch(p.arcs.arcs.data + smaller<uint32_t>(sweep.arcs.begin + i, sweep.arcs.end - 1));
     prefetch_arc_end(sweep, i);
   }
-  Seat next = take_seat(sweep, load_round(team), thread);
-  Round upcoming = load_round(kTeams + team);
+  __syncthreads();
+
+  const auto load_round = [&](int32_t round) {
+    const int32_t known = smaller(round, rounds - 1);
+    return Round{sweep.round_first_nodes.data[known], sweep.round_shapes.data[known]};
+  };
+  Seat next = take_seat(sweep, load_round(team), thread, warp);
+  Round upcoming = load_round(team + kTeams);
   // Each team runs one stage behind the one before, and all pass the same number of barriers.
   for (int stage = 0; stage < team; ++stage) next_stage();
-  for (int32_t first = 0; first < sweep.round_shapes.size; first += kTeams) {
+  for (int32_t round = team; round - team < rounds; round += kTeams) {
+    // Waiting for one load waits for all, so a turn uses the last one's before it begins its own.
     Seat seat = next;
+    if (round >= rounds) seat.warp_lanes = 0;
+    if (seat.warp_lanes > 0) find_arcs(sweep, seat, thread);
+    next = take_seat(sweep, upcoming, thread, warp);
+    upcoming = load_round(round + (2 * kTeams));
+    if (seat.warp_lanes == 0) {
+      // The last warp is nearly always idle.
+      const auto later = smaller<uint32_t>(round + kRoundsAhead, rounds - 1);
+      prefetch(sweep.round_first_nodes.data + later);
+      prefetch(sweep.round_shapes.data + later);
+      for (int stage = 0; stage < kTeams; ++stage) next_stage();
+      continue;
+    }
     Paths<Semiring> paths;
-    if (seat.warp_lanes > 0) {
-      find_arcs(sweep, seat, thread);
-      paths.load(p, seat, seat.first_arc);
-      look_ahead(p, sweep, seat);
-    }
+    paths.load(p, seat, seat.first_arc);
     next_stage();
-    next = take_seat(sweep, upcoming, thread);
-    upcoming = load_round(first + (2 * kTeams) + team);
-    if (seat.warp_lanes > 0) paths.decode(p, seat);
+    prefetch_arc_end(sweep, seat.own + kAhead);
+    const bool crowded =
+        __any_sync(kAllLanes, seat.lanes == kWideLanes && seat.first_arc + kWarpArcs < seat.arc_end);
+    const int32_t node = seat.own > 0 && (thread & (seat.lanes - 1)) == 0 ? sweep.nodes.begin + seat.own : -1;
+    paths.decode(p, seat, window);
+    const Place place = Place::of(window, node & (kWindow - 1));
+
     next_stage();
-    if (seat.warp_lanes > 0) {
-      const Weight weight = sum_node(p, seat, paths, window);
-      if (seat.node >= 0 && (thread & (seat.lanes - 1)) == 0) {
-        window[seat.node & (kWindow - 1)] = weight;
-        p.nodes.set(seat.node, weight);
-      }
-    }
+    const Weight weight = sum_node(p, seat, crowded, paths, window);
+    if (node >= 0) place.write(weight);
     next_stage();
+    p.nodes.set(node, weight);
   }
   for (int stage = team + 1; stage < kTeams; ++stage) next_stage();
 }
