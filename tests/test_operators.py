@@ -203,7 +203,7 @@ def structures():
         torchext.graph.log_partition(scores, torchext.GraphBatch.from_graphs([graph]), lengths),
         torchext.Alignment.stack([torchext.Alignment(lengths)]).pdfs,
         torchext.align.SubstitutionMatrix("AC", [[2, -1], [-1, 3]]).scores,
-        torchext.align.edit_distance(["kitten"], ["sitting"]),
+        torchext.align.edit_distance(["kitten"], ["sitting"]).cpu(),  # lists follow the default device
     ]
 
 

@@ -72,11 +72,10 @@ def best_path(
     scoring = make_scoring(
         scores, lattices, acoustic_scale, graph_scale, word_penalty, log_prior, edge_scores
     )
-    path = BestPath(*naming_items((lattices,), _lattice_best_path_forward, *scoring)[:-1])
-    if not isinstance(scores, Projection):
-        return path
-    spare = scores.shape[1] - path.pdfs.shape[1]
-    return path._replace(pdfs=torch.nn.functional.pad(path.pdfs, (0, spare), value=PADDING))
+    score, pdfs, *words = naming_items((lattices,), _lattice_best_path_forward, *scoring)[:-1]
+    if isinstance(scores, Projection):
+        pdfs = torch.nn.functional.pad(pdfs, (0, scores.shape[1] - pdfs.shape[1]), value=PADDING)
+    return BestPath(score, pdfs, *words)
 
 
 publish_scored(

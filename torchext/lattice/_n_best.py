@@ -190,7 +190,7 @@ def n_best_paths(
     longest = int((ends - begins).max()) if len(edges) else 0
     places = begins[..., None] + torch.arange(longest, device=edges.device)
     paths = edges[places.clamp(max=len(edges) - 1)].long().masked_fill_(places >= ends[..., None], -1)
-    return best._replace(score=best.score.to(result_dtype(scoring.scores))), paths
+    return NBest(best.score.to(result_dtype(scoring.scores)), *best[1:]), paths
 
 
 publish_scored(

@@ -13,7 +13,7 @@ constexpr int kInFlight = 2;
 
 constexpr int resident_blocks(Mode mode) { return mode == Mode::kPlain ? 4 : 3; }
 
-// For each slice and direction. All slices run at once if their rows fit the L2 cache together.
+// For each slice and direction. All slices run at once if their rows fit the L2 cache together, or else one.
 int32_t blocks_for(const Rows& rows) {
   constexpr int64_t kCachedBytes = int64_t{16} << 20;
   constexpr int64_t kMostPerLine = 256;
