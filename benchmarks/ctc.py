@@ -91,7 +91,8 @@ def measure_alignment(
         def loop() -> list[Tensor]:
             return [one(log_probs[i, None], targets[i, None])[1] for i in range(items)]
 
-        check(name, found.score, torch.cat(loop()).double().sum(1), 1e-5)
+        # It adds in float32, so on a long item its path is a little worse than the best.
+        check(name, found.score, torch.cat(loop()).double().sum(1), 1e-4)
         figures["torchaudio_us"] = bench.time(loop)
     bench.record(name, ours, **figures)
 

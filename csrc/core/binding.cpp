@@ -80,13 +80,18 @@ AtenTensorHandle new_tensor(std::span<const int64_t> shape, DType dtype, int32_t
 void* Workspace::allocate_bytes(int64_t count, int64_t element_bytes) {
   if (count == 0) return nullptr;
   if (device_ < 0 && in_range(count, kMostElements / element_bytes)) {
-    constexpr int64_t kLine = 64;  // a tensor would cost a microsecond more
-    void* data = std::aligned_alloc(kLine, divide_up(count * element_bytes, kLine) * kLine);
+    // A tensor would cost a microsecond more, and aligned_alloc half of that.
+    constexpr size_t kLine = 64;
+    const size_t bytes = divide_up(count * element_bytes, kLine) * kLine;
+    size_t room = bytes + kLine - alignof(std::max_align_t);
+    void* data = std::malloc(room);
     if (data == nullptr) {
       throw OutOfMemory("CPU out of memory: could not allocate " + std::to_string(count * element_bytes) +
                         " bytes");
     }
-    return allocations_.emplace_back(Allocation{data, {data, std::free}}).data;
+    Allocation allocation{data, {data, std::free}};
+    std::align(kLine, bytes, allocation.data, room);
+    return allocations_.emplace_back(std::move(allocation)).data;
   }
   auto* tensor = new_tensor(std::array{count, element_bytes}, DType::kUInt8, device_);
   Allocation allocation{nullptr, {tensor, [](void* handle) {

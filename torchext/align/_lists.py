@@ -67,7 +67,7 @@ class Listed:
         self.lengths = np.fromiter(map(len, items), np.int64, len(items))
         self._ends = self.lengths.cumsum()
         self._size = len(symbols)
-        self._longest = max(map(len, items), default=0)
+        self._longest = int(self.lengths.max(initial=0))
         self._symbols = np.concatenate([symbols, np.zeros(self._longest, symbols.dtype)])
 
     def __len__(self) -> int:

@@ -56,6 +56,7 @@ std::string Topology::search(int64_t num_states, size_t count, const Passages& p
   };
   // Trying every pair at a state would be quadratic, so each side meets the latest id of the other.
   std::vector<int32_t> entering(num_states), leaving(num_states);
+  std::vector<size_t> changes;
   for (size_t index = 0; index < count && most_ids > 0; ++index) {
     const auto [source, target, ids] = passage(index);
     if (ids.empty()) continue;
@@ -64,7 +65,14 @@ std::string Topology::search(int64_t num_states, size_t count, const Passages& p
       step(entering[source], ids.front());
     }
     const size_t taken = std::min(ids.size(), most_ids);
-    for (size_t i = 1; i < taken; ++i) step(ids[i - 1], ids[i]);
+    // Most steps repeat a self-loop, which is always allowed. Leaving those out takes no branch.
+    changes.resize(std::max(changes.size(), taken));
+    size_t changed = 0;
+    for (size_t i = 1; i < taken; ++i) {
+      changes[changed] = i;
+      changed += static_cast<size_t>(ids[i - 1] != ids[i]) | static_cast<size_t>(!is_self_loop(ids[i]));
+    }
+    for (const size_t i : std::span(changes.data(), changed)) step(ids[i - 1], ids[i]);
     if (target < num_states) {
       entering[target] = ids.back();
       step(ids.back(), leaving[target]);
