@@ -20,7 +20,8 @@ _MALFORMED, _STREAM_FAILED = constants("malformed", "stream_failed")
 _NUMBER, _TEXT = b"ns"
 _DTYPES = dict(zip(b"iqfd", (torch.int32, torch.int64, torch.float32, torch.float64), strict=True))
 _TYPES = {dtype: letter for letter, dtype in _DTYPES.items()}
-_CPU = torch.device("cpu")
+# Quicker than torch.empty with its keywords.
+_MAKERS = {letter: torch.empty(0, dtype=dtype, device="cpu").new_empty for letter, dtype in _DTYPES.items()}
 
 _Self = TypeVar("_Self")
 #: A reader's results by name: ints, bytes, and new tensors on the CPU.
@@ -208,7 +209,7 @@ class Parser:
             elif kind == _TEXT:
                 results[name] = ctypes.string_at(value.data, value.count)
             else:
-                results[name] = array = torch.empty(value.count, dtype=_DTYPES[kind], device=_CPU)
+                results[name] = array = _MAKERS[kind](value.count)
                 addresses.append(array.data_ptr())
         if addresses:
             _take(self._handle, (c_void_p * len(addresses))(*addresses))

@@ -65,13 +65,15 @@ class Labels {
   // Gives the labels' "pdfs", and with a model their "phones". Give the labels themselves later.
   template <class T>
   void give(Call& call, std::span<const int32_t> labels) const {
-    call.give<T>("pdfs", labels.size(), [labels, *this](T* out) {
-      std::ranges::transform(labels, out, [*this](int32_t label) { return pdf(label); });
-    });
-    if (!has_model()) return;
-    call.give<T>("phones", labels.size(), [labels, *this](T* out) {
-      std::ranges::transform(labels, out, [*this](int32_t label) { return phone(label); });
-    });
+    const auto give_each = [&](const char* name, auto value_of) {
+      call.give<T>(name, labels.size(), [labels, value_of](T* __restrict out) {
+#pragma GCC unroll 8
+        for (const int32_t label : labels) *out++ = value_of(label);
+      });
+    };
+    if (!has_model()) return give_each("pdfs", [first = first_](int32_t label) { return label - first; });
+    give_each("pdfs", [table = pdfs_.data()](int32_t label) { return table[label]; });
+    give_each("phones", [table = phones_.data()](int32_t label) { return table[label]; });
   }
 
  private:
