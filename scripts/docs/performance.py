@@ -47,7 +47,7 @@ _HEADINGS = _EXTRAS | {
     "forward_2_us": "Forward, two threads",
     "both_2_us": "With the gradient",
 }
-_HIDDEN = {"name", "kernels_us", "target_us", "floors", "products"}
+_HIDDEN = {"name", "commit", "kernels_us", "target_us", "floors", "products"}
 _UNITS = {"_mb": " MB", "_gcups": " GCUPS", "_bytes": " bytes", "_percent": "%"}
 _STEPS = {
     "align units": "align_units|Memset",
@@ -149,7 +149,8 @@ def _tables(run: Run) -> str:
         elif keys:
             groups[_plain, keys[0]].append(row)
     record = run.record
-    source = f"{run.hardware}, PyTorch {record['torch']}, commit `{record['commit']}`:"
+    commits = dict.fromkeys(row.get("commit", record["commit"]) for row in run.rows)
+    source = f"{run.hardware}, PyTorch {record['torch']}, at {' and '.join(f'`{x}`' for x in commits)}:"
     return "\n\n".join([source, *(make(rows) for (make, _), rows in groups.items()), *_steps(run)])
 
 

@@ -22,7 +22,7 @@ FAMILIES = {
 }
 #: Ends the name of a time from Python, in a row whose other times are replays of a CUDA graph.
 FROM_PYTHON = "_python_us"
-_NOT_RIVALS = re.compile(r"(ours|floor|product|target|single_call|latency|kernels)_")
+_NOT_RIVALS = re.compile(r"(ours_|(floor|product|target|single_call|latency|kernels)_us$)")
 
 
 class Run(NamedTuple):
