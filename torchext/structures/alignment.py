@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -53,12 +52,13 @@ class Alignment:
                 raise TypeError(f"items[{index}]: expected an Alignment, got {type(item).__name__}")
             if item.pdfs.dim() != 1:
                 raise ValueError(f"items[{index}]: expected shape [T], got {list(item.pdfs.shape)}")
-        listed = (item.phones if len(item) else item.pdfs for item in items)
+        lengths = tuple(item.pdfs.shape[0] for item in items)
+        listed = (item.phones if length else item.pdfs for item, length in zip(items, lengths, strict=True))
         phones = [row for row in listed if row is not None]
         stacked = cls(
             _pad([item.pdfs for item in items]), _pad(phones) if len(phones) == len(items) else None
         )
-        stacked._lengths = tuple(map(len, items))
+        stacked._lengths = lengths
         return stacked
 
     def __len__(self) -> int:
@@ -91,14 +91,7 @@ class Alignment:
 def _pad(rows: list[Tensor]) -> Tensor:
     if not rows:
         return torch.empty(0, 0, dtype=torch.int64, device="cpu")
-    if torch.compiler.is_compiling() or not all(type(row) is Tensor and row.is_cpu for row in rows):
-        return pad_sequence(rows, batch_first=True, padding_value=PADDING)
-    # Several times faster for a small batch.
-    arrays = [row.numpy() for row in rows]
-    padded = np.full((len(rows), max(map(len, arrays))), PADDING, dtype=np.int64)
-    for target, array in zip(padded, arrays, strict=True):
-        target[: len(array)] = array
-    return torch.from_numpy(padded)
+    return pad_sequence(rows, batch_first=True, padding_value=PADDING)
 
 
 # Stored files name the class, so it goes by its public name, which never moves.

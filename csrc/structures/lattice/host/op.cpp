@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "structures/lattice/host/prepare.h"
+#include "structures/lattice/shifts.h"
 #include "structures/lattice/tensors.h"
 
 namespace torchext::lattice {
@@ -33,8 +34,11 @@ FrameLists view_lists(const Call& call, const Topology& graph, const Tensor& pdf
 
 void require_ids(Span values, const char* noun) {
   // One pass without a branch finds that all is well: either term is negative for a wrong id.
-  uint32_t signs = 0;
-  for (const auto value : values) signs |= static_cast<uint32_t>(value) | (static_cast<uint32_t>(value) + 1);
+  const uint32_t signs = with_fast_shifts([&] {
+    uint32_t any = 0;
+    for (const auto value : values) any |= static_cast<uint32_t>(value) | (static_cast<uint32_t>(value) + 1);
+    return any;
+  });
   for (size_t i = 0; i < values.size() && static_cast<int32_t>(signs) < 0; ++i) {
     require(in_range(values[i], std::numeric_limits<int32_t>::max()), "expected a ", noun,
             " from 0 to 2^31 - 2, got ", values[i]);

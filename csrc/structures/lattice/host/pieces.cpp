@@ -1,6 +1,7 @@
 // Finds the pieces that a lattice's edges share.
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <utility>
 
 #include "core/errors.h"
@@ -159,19 +160,21 @@ std::vector<Stretch> share_stretches(HostDraft& draft, const Topology& graph, co
     use_ends.data[edge] = uses.size;
   }
   draft.put(kUsePiece, kUses, uses);
-  return distinct.values();
+  return std::move(distinct).values();
 }
 
-// Replaces each entry of some lists with the list that it is in.
-void name_lists(Workspace& work, const Lists& lists, Array<int32_t> entries) {
-  const Array<int32_t> owners = work.filled<int32_t>(lists.total, 0);
-  for (int32_t list = 0; list < lists.ends.size; ++list) {
-    const int32_t end = lists.ends.data[list];
-    owners.set(end, owners[end] + 1);
+// For each of `count` rows, the lists that name it, in order. Entries that name none come last.
+Grouping reverse_links(Workspace& work, Ints list_ends, Ints entries, int32_t count) {
+  int32_t* next = work.filled<int32_t>(int64_t{count} + 1, 0).data;
+  const auto row_of = [&](int32_t entry) { return std::min<uint32_t>(entries.data[entry], count); };
+  for (int32_t entry = 0; entry < entries.size; ++entry) ++next[row_of(entry)];
+  std::exclusive_scan(next, next + count + 1, next, 0);
+  const Array<int32_t> owners = work.scratch<int32_t>(entries.size);
+  for (int32_t list = 0, entry = 0; list < list_ends.size; ++list) {
+    for (const int32_t end = smaller(list_ends.data[list], entries.size); entry < end; ++entry)
+      owners.data[next[row_of(entry)]++] = list;
   }
-  scan(work, owners);
-  for (int32_t i = 0; i < entries.size; ++i) entries.data[i] = owners[entries.data[i]];
-  work.release(owners.data);
+  return {{{next, count}, entries.size}, owners};
 }
 
 }  // namespace
@@ -195,8 +198,7 @@ void list_pieces(HostDraft& draft, const Topology& graph, const FrameLists& list
   const Cells cells = list_cells(work, draft, claim_cells(work, pieces, lists, slot_cells));
   for (int32_t slot = 0; slot < slots.total; ++slot)
     slot_cells.data[slot] = cells.of_claim[slot_cells.data[slot]];
-  const Grouping holders = group_by(work, indices_of(slot_cells), draft.rows(kCells));
-  name_lists(work, slots, holders.members);
+  const Grouping holders = reverse_links(work, slots.ends, slot_cells, draft.rows(kCells));
   draft.set(kCellHolderEnd, kCells, holders.lists.ends);
   draft.put(kHolderPiece, kHolders, holders.members);
   if (!lists.labels.empty()) {
@@ -212,8 +214,7 @@ void list_pieces(HostDraft& draft, const Topology& graph, const FrameLists& list
 }
 
 void list_users(HostDraft& draft) {
-  const Grouping users = group_by(draft.work, indices_of(draft[kUsePiece]), draft.rows(kPieces));
-  name_lists(draft.work, {draft[kEdgeUseEnd], draft.rows(kUses)}, users.members);
+  const Grouping users = reverse_links(draft.work, draft[kEdgeUseEnd], draft[kUsePiece], draft.rows(kPieces));
   draft.set(kPieceUserEnd, kPieces, users.lists.ends);
   draft.put(kUserEdge, kUsers, users.members);
 }

@@ -95,7 +95,9 @@ void list_users(HostDraft& draft);
 template <class Value>
 class Numbering {
  public:
-  explicit Numbering(size_t most) : buckets_(std::bit_ceil(most + (most / 2) + 2), -1) {}
+  explicit Numbering(size_t most) : buckets_(std::bit_ceil(most + (most / 2) + 2), -1) {
+    values_.reserve(most);
+  }
 
   template <class Same>
   int32_t add(const Value& value, uint64_t hash, const Same& same) {
@@ -111,7 +113,8 @@ class Numbering {
     }
   }
 
-  const std::vector<Value>& values() const { return values_; }
+  const std::vector<Value>& values() const& { return values_; }
+  std::vector<Value> values() && { return std::move(values_); }
 
  private:
   std::vector<int32_t> buckets_;
