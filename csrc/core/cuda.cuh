@@ -14,6 +14,15 @@ constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xffffffffU;
 constexpr int64_t kMostBlocks = std::numeric_limits<int32_t>::max();
 
+// For __launch_bounds__: so many blocks, or as many as Turing's multiprocessors have threads for.
+constexpr int resident_at_most(int blocks, [[maybe_unused]] int threads) {
+#if __CUDA_ARCH__ == 750
+  return smaller(blocks, 1024 / threads);
+#else
+  return blocks;
+#endif
+}
+
 void check_cuda(cudaError_t status);
 
 struct DeviceInfo {

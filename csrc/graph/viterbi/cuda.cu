@@ -6,7 +6,7 @@ namespace torchext::graph::viterbi {
 namespace {
 
 constexpr int kInFlight = 2;
-constexpr int kResidentBlocks = 6;
+constexpr int kResidentBlocks = resident_at_most(6, kRowThreads);
 
 template <bool kWithArcs>
 __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)

@@ -112,7 +112,7 @@ constexpr uint32_t kSparseRows = kMostRowThreads / kWarpSize;
 // Without cross-entropy. Looking a row up is a chain of loads as long as writing it, so each warp looks up
 // one, and then the block writes them in turn.
 template <class T>
-__global__ void __launch_bounds__(kMostRowThreads, 6)
+__global__ void __launch_bounds__(kMostRowThreads, resident_at_most(6, kMostRowThreads))
     write_sparse_kernel(const __grid_constant__ RowsParams p, int tile_packets) {
   extern __shared__ uint4 tile[];  // NOLINT(bugprone-dynamic-static-initializers)
   const auto frames = static_cast<uint32_t>(p.result.sizes[1]);
