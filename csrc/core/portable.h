@@ -67,4 +67,13 @@ TORCHEXT_HD constexpr bool in_range(int64_t index, int64_t size) {
   return static_cast<uint64_t>(index) < static_cast<uint64_t>(size);
 }
 
+// Asks for memory that will soon be read: on the GPU into L2.
+TORCHEXT_HD void prefetch(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#else
+  __builtin_prefetch(address);
+#endif
+}
+
 }  // namespace torchext

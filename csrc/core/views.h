@@ -74,6 +74,7 @@ struct Strided {
   int64_t sizes[3] = {};
   int64_t strides[3] = {};
 
+  TORCHEXT_HD int64_t elements() const { return sizes[0] * sizes[1] * sizes[2]; }
   TORCHEXT_HD int64_t offset(int64_t i, int64_t j = 0, int64_t k = 0) const {
     return (i * strides[0]) + (j * strides[1]) + (k * strides[2]);
   }

@@ -25,14 +25,6 @@ enum GraphTensor : int8_t {
 constexpr int64_t kMostStates = 1 << 29;
 constexpr int64_t kMostArcs = 1 << 30;
 
-TORCHEXT_HD void prefetch(const void* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#else
-  __builtin_prefetch(address);
-#endif
-}
-
 // A GPU's loads cost by the cache lines that they touch, so a thread reads four neighbours in one.
 constexpr int32_t kQuad = 4;
 constexpr size_t kQuadAlignment = 16;

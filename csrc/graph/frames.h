@@ -63,13 +63,4 @@ struct Frames {
 // Spoils a best score as NaN would, and survives comparisons.
 TORCHEXT_HD double without_nan(double score) { return std::isnan(score) ? double{kInfinity} : score; }
 
-// Asks for memory that will soon be read.
-TORCHEXT_HD void prefetch(const void* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#else
-  __builtin_prefetch(address);
-#endif
-}
-
 }  // namespace torchext::graph

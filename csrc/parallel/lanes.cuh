@@ -14,10 +14,6 @@ TORCHEXT_DEVICE uint32_t low_bits(int count) { return (1U << larger(count, 0)) -
 
 TORCHEXT_DEVICE bool has_bit(uint32_t bits, int which) { return (bits & (1U << which)) != 0; }
 
-TORCHEXT_DEVICE void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // An assignment may be split into 32-bit stores.
 TORCHEXT_DEVICE void store_move(uint4* at, const uint4& words) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(words.x), "r"(words.y), "r"(words.z),

@@ -1,7 +1,7 @@
 // Launches the three products.
+#include "core/fork.cuh"
 #include "lattice/projection/by_pdf.cuh"
 #include "lattice/projection/by_row.cuh"
-#include "lattice/projection/fork.cuh"
 
 namespace torchext::lattice {
 namespace {

@@ -21,10 +21,6 @@ constexpr int kWindow = 2048;
 // A team reads older nodes from memory, where a round's results are sure to be two turns later.
 static_assert(kWindow >= ((2 * kTeams) + 2) * kRoundLanes);
 
-TORCHEXT_DEVICE void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // The library's exp, log and division are slow for a lone warp. The hardware's own are good to 2^-22.
 template <class Exact>
 struct Quick : Exact {
@@ -104,7 +100,14 @@ TORCHEXT_DEVICE void find_arcs(const Sweep& sweep, Seat& seat, int thread) {
 
 TORCHEXT_DEVICE void prefetch_arc_end(const Sweep& sweep, uint32_t node) {
   const Column& ends = sweep.arc_ends;
-  prefetch(ends.words + (uint64_t{ends.bits} * smaller<uint32_t>(node, ends.size) / 32));
+  prefetch(ends.word_of(smaller<uint32_t>(node, ends.size)));
+}
+
+TORCHEXT_DEVICE void ask_ahead(const SweepParams& p, const Seat& seat, uint32_t arc) {
+#pragma unroll
+  for (int k = 0; k < kArcsPerLane; k += 2) {
+    prefetch(p.arcs.arcs.data + smaller<uint32_t>(arc + (k * seat.lanes) + kAhead, p.arcs.arcs.size - 1));
+  }
 }
 
 // An entry of the window. The compiler would put off finding its address until the round's turn has come.
@@ -145,10 +148,6 @@ struct Paths {
       if (index < seat.arc_end) bits = __ldg(reinterpret_cast<const uint4*>(p.arcs.arcs.data + index));
       arcs[k] = __builtin_bit_cast(Arc, bits);
     }
-#pragma unroll
-    for (int k = 0; k < kArcsPerLane; k += 2) {
-      prefetch(p.arcs.arcs.data + smaller<uint32_t>(first + (k * seat.lanes) + kAhead, p.arcs.arcs.size - 1));
-    }
   }
 
   TORCHEXT_DEVICE void decode(const SweepParams& p, const Seat& seat, const Weight* window) {
@@ -159,7 +158,8 @@ struct Paths {
       places[k] = Place::of(window, arcs[k].node >= seat.oldest ? arcs[k].node & (kWindow - 1) : kWindow);
       unusual |= static_cast<uint32_t>(arcs[k].node) < static_cast<uint32_t>(seat.oldest);
     }
-    if (!unusual) return;
+    if (!unusual) [[likely]]
+      return;
 #pragma unroll
     for (int k = 0; k < kArcsPerLane; ++k) {
       weights[k] =
@@ -200,6 +200,46 @@ TORCHEXT_DEVICE T across_seat(T value, const Seat& seat, const Combine& combine)
   return value;
 }
 
+#if __CUDA_ARCH__ == 900
+// Of the product of an 8 x 4 and a 4 x 8 matrix, which have an entry in each lane: those four lanes' row, and
+// this lane's two columns.
+TORCHEXT_DEVICE double2 product(double left, double right) {
+  double2 own;
+  asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%4, %4};"
+               : "=d"(own.x), "=d"(own.y)
+               : "d"(left), "d"(right), "d"(0.0));
+  return own;
+}
+
+// Times a matrix of ones, a tensor core adds four lanes in less time than two shuffles take.
+template <bool kWide>
+TORCHEXT_DEVICE double sum_of_lanes(double value) {
+  static_assert(kMediumLanes == 4);
+  if constexpr (kWide) {
+    const double2 fours = product(1, value);
+    value = fours.x + fours.y;
+  }
+  return product(value, 1).x;
+}
+template <bool kWide>
+TORCHEXT_DEVICE Weight sum_of_lanes(const Weight& value) {
+  return {sum_of_lanes<kWide>(value.score), sum_of_lanes<kWide>(value.cost)};
+}
+#endif
+
+template <bool kHopper, class Share>
+TORCHEXT_DEVICE Share sum_of_seat(const Share& own, const Seat& seat) {
+#if __CUDA_ARCH__ == 900
+  if (kHopper) {
+    if (seat.warp_lanes == 1) return own;
+    if (seat.warp_lanes == kWideLanes) return sum_of_lanes<true>(own);
+    const Share sum = sum_of_lanes<false>(own);
+    return seat.lanes > 1 ? sum : own;
+  }
+#endif
+  return across_seat(own, seat, [](const Share& a, const Share& b) { return a + b; });
+}
+
 template <class Semiring>
 TORCHEXT_DEVICE Weight best_of_seat(const Weight& own, const Seat& seat) {
 #if __CUDA_ARCH__ >= 800
@@ -219,7 +259,7 @@ TORCHEXT_DEVICE Weight best_of_seat(const Weight& own, const Seat& seat) {
 constexpr uint32_t kWarpArcs = kArcsPerLane * kWideLanes;
 
 // The rare node with more arcs than its warp holds is `crowded`, and reads them again for each pass.
-template <class Semiring>
+template <bool kHopper, class Semiring>
 TORCHEXT_DEVICE Weight sum_node(const SweepParams& p, const Seat& seat, bool crowded, Paths<Semiring>& paths,
                                 const Weight* window) {
   using Share = typename Semiring::Share;
@@ -227,11 +267,12 @@ TORCHEXT_DEVICE Weight sum_node(const SweepParams& p, const Seat& seat, bool cro
   Weight peak;
   Share sum{};
   paths.complete();
-  if (crowded) {
+  if (crowded) [[unlikely]] {
     const auto for_all = [&](uint32_t first, const auto& visit) {
 #pragma unroll 1
       for (; __any_sync(kAllLanes, first < seat.arc_end); first += kWarpArcs) {
         paths.load(p, seat, first);
+        ask_ahead(p, seat, first);
         paths.decode(p, seat, window);
         paths.complete();
         visit();
@@ -245,14 +286,14 @@ TORCHEXT_DEVICE Weight sum_node(const SweepParams& p, const Seat& seat, bool cro
     peak = best_of_seat<Semiring>(paths.best(), seat);
     sum = paths.shares(peak);
   }
-  if constexpr (kSums) sum = across_seat(sum, seat, [](const Share& a, const Share& b) { return a + b; });
+  if constexpr (kSums) sum = sum_of_seat<kHopper>(sum, seat);
   return Semiring::finish(peak, sum);
 }
 
 // Teams meet here from different stages, which __syncthreads() does not allow.
 TORCHEXT_DEVICE void next_stage() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
-template <class Semiring>
+template <class Semiring, bool kHopper = false>
 __global__ void __launch_bounds__(kTeams* kRoundLanes, 1)
     sweep_kernel(const __grid_constant__ SweepParams p) {
   __shared__ Uninitialized<Weight[kWindow + 1]> storage;
@@ -262,8 +303,10 @@ __global__ void __launch_bounds__(kTeams* kRoundLanes, 1)
   // From a shuffle the compiler knows that a whole warp has the same value, and so branches as one.
   const uint32_t first_thread = broadcast(threadIdx.x, 0);
   const auto team = static_cast<int>(first_thread / kRoundLanes);
-  const auto warp = static_cast<int>(first_thread % kRoundLanes);
-  const auto thread = static_cast<int>(threadIdx.x % kRoundLanes);
+  // Mostly just a team's first warps have nodes. Turned like this, each team's are on different schedulers.
+  const uint32_t turn = 3 * team * kWarpSize;
+  const auto warp = static_cast<int>((first_thread + turn) % kRoundLanes);
+  const auto thread = static_cast<int>((threadIdx.x + turn) % kRoundLanes);
   if (threadIdx.x == 0) {
     window[kWindow] = window[sweep.nodes.begin & (kWindow - 1)] = {};
     p.nodes.set(sweep.nodes.begin, {});
@@ -282,35 +325,43 @@ __global__ void __launch_bounds__(kTeams* kRoundLanes, 1)
   };
   Seat next = take_seat(sweep, load_round(team), thread, warp);
   Round upcoming = load_round(team + kTeams);
+  const auto look_ahead = [&](int32_t round) {
+    next = take_seat(sweep, upcoming, thread, warp);
+    upcoming = load_round(round + (2 * kTeams));
+  };
   // Each team runs one stage behind the one before, and all pass the same number of barriers.
   for (int stage = 0; stage < team; ++stage) next_stage();
   for (int32_t round = team; round - team < rounds; round += kTeams) {
-    // Waiting for one load waits for all, so a turn uses the last one's before it begins its own.
+    // Waiting for one load waits for all, so a stage uses the last one's before it begins its own.
     Seat seat = next;
     if (round >= rounds) seat.warp_lanes = 0;
     if (seat.warp_lanes > 0) find_arcs(sweep, seat, thread);
-    next = take_seat(sweep, upcoming, thread, warp);
-    upcoming = load_round(round + (2 * kTeams));
     if (seat.warp_lanes == 0) {
+      next_stage();
+      look_ahead(round);
       // The last warp is nearly always idle.
       const auto later = smaller<uint32_t>(round + kRoundsAhead, rounds - 1);
       prefetch(sweep.round_first_nodes.data + later);
       prefetch(sweep.round_shapes.data + later);
-      for (int stage = 0; stage < kTeams; ++stage) next_stage();
+      for (int stage = 1; stage < kTeams; ++stage) next_stage();
       continue;
     }
     Paths<Semiring> paths;
     paths.load(p, seat, seat.first_arc);
     next_stage();
+    // Or the compiler moves what follows into the stage before, which is the longer.
+    asm volatile("" : "+r"(seat.own), "+r"(seat.first_arc), "+r"(upcoming.shape), "+r"(upcoming.first_node));
+    ask_ahead(p, seat, seat.first_arc);
     prefetch_arc_end(sweep, seat.own + kAhead);
     const bool crowded =
         __any_sync(kAllLanes, seat.lanes == kWideLanes && seat.first_arc + kWarpArcs < seat.arc_end);
     const int32_t node = seat.own > 0 && (thread & (seat.lanes - 1)) == 0 ? sweep.nodes.begin + seat.own : -1;
     paths.decode(p, seat, window);
     const Place place = Place::of(window, node & (kWindow - 1));
+    look_ahead(round);
 
     next_stage();
-    const Weight weight = sum_node(p, seat, crowded, paths, window);
+    const Weight weight = sum_node<kHopper>(p, seat, crowded, paths, window);
     if (node >= 0) place.write(weight);
     next_stage();
     p.nodes.set(node, weight);
@@ -324,8 +375,13 @@ void sweep(const SweepParams& params, Queue queue) {
   dispatch_semiring(params.semiring, params.float64, [&]<class Semiring>(Semiring) {
     constexpr bool kQuick =
         std::is_same_v<Semiring, LogSemiring<float>> || std::is_same_v<Semiring, ExpectationSemiring<float>>;
-    auto* kernel = sweep_kernel<std::conditional_t<kQuick, Quick<Semiring>, Semiring>>;
-    launch(kernel, {params.count(), kTeams * kRoundLanes}, queue, params);
+    const Grid grid{params.count(), kTeams * kRoundLanes};
+    if constexpr (kQuick) {
+      launch(use_hopper_paths() ? sweep_kernel<Quick<Semiring>, true> : sweep_kernel<Quick<Semiring>>, grid,
+             queue, params);
+    } else {
+      launch(sweep_kernel<Semiring>, grid, queue, params);
+    }
   });
 }
 

@@ -7,7 +7,7 @@
 #include "core/cuda.cuh"
 #include "core/workspace.h"
 
-namespace torchext::lattice {
+namespace torchext {
 
 // A workspace whose queue starts after all that the parent's holds so far. When it ends, the parent's queue
 // waits for it, so a caller sees one stream, and a CUDA graph two branches.
@@ -16,7 +16,10 @@ namespace torchext::lattice {
 // and the other's memory must stay.
 class Fork : public Workspace {
  public:
-  explicit Fork(const Workspace& parent) : Workspace(parent.nested()), parent_(stream_of(parent.queue())) {
+  // Unless it is `wanted`, its queue is the parent's.
+  explicit Fork(const Workspace& parent, bool wanted = true)
+      : Workspace(parent.nested()), parent_(stream_of(parent.queue())) {
+    if (!wanted) return;
     // A side stream joins its parent's capture, so no other parent or thread may share it.
     thread_local std::map<std::pair<int32_t, cudaStream_t>, Side> sides;
     side_ = &sides[{device_, parent_}];
@@ -28,6 +31,7 @@ class Fork : public Workspace {
   Fork& operator=(const Fork&) = delete;
   // These fail only after an error that lasts, which the next launch reports.
   ~Fork() {
+    if (side_ == nullptr) return;
     cudaEventRecord(side_->event, side_->stream);
     cudaStreamWaitEvent(parent_, side_->event);
   }
@@ -57,4 +61,4 @@ class Fork : public Workspace {
   const Side* side_ = nullptr;
 };
 
-}  // namespace torchext::lattice
+}  // namespace torchext
