@@ -53,7 +53,7 @@ Array<const Weight> gather_cells(Workspace& work, const Batch& batch, const Scor
   const Array<Weight> cells = work.scratch<Weight>(batch.totals[kCells]);
   int64_t score_bytes = 0;
   dispatch_floating(scoring.scores.dtype, [&]<class T>() { score_bytes = sizeof(T); });
-  for_tiles(
+  for_tiles<kEveryThread>(
       batch, kCells, work.queue(), TORCHEXT_LAMBDA(const Lattice& lattice, const Tile& tile) {
         const int32_t item = lattice.item();
         const int32_t length = lattice.rows(kFrames).size();
@@ -97,7 +97,7 @@ SweepParams sweep_batch(Workspace& work, const Batch& batch, const Scoring& scor
   const Array<Arc> arcs = work.scratch<Arc>(2 * int64_t{batch.totals[kEdges]});
   const bool tag_with_edge = semiring == SemiringKind::kTropical || edge_costs.size > 0;
   // Each edge's whole score is written where the two sweeps will come across it.
-  for_tiles(
+  for_tiles<kEveryThread>(
       batch, kEdges, work.queue(), TORCHEXT_LAMBDA(const Lattice& lattice, const Tile& tile) {
         tile.expect<kUsePiece, kSource, kTarget, kEdgeArc + kForward, kEdgeArc + kBackward, kGraphScore,
                     kGraphScoreLow>(lattice);
@@ -133,18 +133,19 @@ SweepParams sweep_batch(Workspace& work, const Batch& batch, const Scoring& scor
 void evaluate_edges(Workspace& work, const SweepParams& swept, EdgeQuantity quantity, Array<double> values) {
   const Arcs arcs = swept.arcs;
   const Array<const Weight> nodes = swept.nodes;
-  for_tiles(
+  for_tiles<kEveryThread>(
       swept.batch, kEdges, work.queue(), TORCHEXT_LAMBDA(const Lattice& lattice, const Tile& tile) {
-        const Array<const Arc> own_arcs = share_of(lattice, kForward, kEdges, arcs.arcs);
-        const Array<const Weight> onward = share_of(lattice, kBackward, kStates, nodes);
-        tile.expect<kTarget, kEdgeArc + kForward>(lattice);
+        const Array<const Arc> own_arcs = share_of(lattice, kBackward, kEdges, arcs.arcs);
+        const Array<const Weight> before = share_of(lattice, kForward, kStates, nodes);
+        // Edges mostly come in the order of their sources, so only their targets' weights are scattered.
+        tile.expect<kSource, kEdgeArc + kBackward>(lattice);
         const Weight total = total_of(lattice, kForward, nodes);
         const Array<double> own = lattice.part(values, kEdges);
         tile.each([&](int32_t edge) {
-          const auto [state, place] = read_together(lattice, {{kTarget, edge}, {kEdgeArc + kForward, edge}});
+          const auto [state, place] = read_together(lattice, {{kSource, edge}, {kEdgeArc + kBackward, edge}});
           const Arc arc = read_arc(own_arcs, place);
-          const int32_t target = lattice[kStateNode + kBackward][state];
-          const Weight through = nodes[arc.node] + arcs.weight(arc) + onward[target];
+          const int32_t source = lattice[kStateNode + kForward][state];
+          const Weight through = before[source] + arcs.weight(arc) + nodes[arc.node];
           double value = 0;
           if (arc.node >= 0 && through.score != -kInfinity && total.score != -kInfinity) {
             // Rounding could put a huge score above the total.
@@ -172,14 +173,14 @@ void mask_impossible(Workspace& work, const Batch& batch, Array<const double> fr
 void spread_to_cells(Workspace& work, const Batch& batch, Array<const double> edges,
                      const CellValues& cells) {
   const Array<double> pieces = work.scratch<double>(batch.totals[kPieces]);
-  for_tiles(
+  for_tiles<kEveryThread>(
       batch, kPieces, work.queue(), TORCHEXT_LAMBDA(const Lattice& lattice, const Tile& tile) {
         if (lattice.pieces_are_cells()) return;
         const Array<double> own = lattice.part(pieces, kPieces);
         tile.sum(lattice.piece_edges(), lattice.part(edges, kEdges),
                  [&](int32_t piece, double sum) { own.set(piece, sum); });
       });
-  for_tiles(
+  for_tiles<kEveryThread>(
       batch, kCells, work.queue(), TORCHEXT_LAMBDA(const Lattice& lattice, const Tile& tile) {
         const bool direct = lattice.pieces_are_cells();
         tile.expect<kCellJoinsNext, kPieceUserEnd, kCellHolderEnd, kCellFrame, kCellPdf>(lattice);

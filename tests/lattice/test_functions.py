@@ -157,7 +157,9 @@ def fan(widths, degree):
     [([3, 5], 3), ([70, 9], 4), ([65, 66], 15), ([9, 10], 17), ([2, 3], 129), ([1100, 1100, 300], 1)],
     ids=["narrow", "medium", "two-rounds", "wide", "beyond-a-warp", "beyond-the-window"],
 )
-def test_every_degree_and_width(device, dtype, widths, degree):
+@pytest.mark.parametrize("portable", ["0", pytest.param("1", marks=pytest.mark.cuda)])
+def test_every_degree_and_width(device, dtype, widths, degree, portable, monkeypatch):
+    monkeypatch.setenv("TORCHEXT_PORTABLE", portable)
     sample = sample_of([fan(widths, degree), random_edges(0, 5)], device, dtype)
     weights = list(reference_weights(sample, {}))
     expected = torch.cat([reference.edge_posteriors(*item) for item in weights])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.checks import assert_near, assert_same_bits
-from tests.lattice.samples import PDFS, build, random_edges, random_sample, sample_of
+from tests.lattice.samples import PDFS, build, random_edges, random_frame_edges, random_sample, sample_of
 from tests.reference import lattice as reference
 from tests.reference.lattice import Edge
 from torchext import Alignment, Lattice, LatticeBatch, lattice, nn
@@ -86,6 +86,38 @@ def test_cross_entropy_on_wide_rows(device, dtype, width, offset):
     torch.testing.assert_close(
         next(gradients).double(), next(gradients), rtol=4e-3 if dtype.itemsize == 2 else 1e-5, atol=1e-8
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("width", [3, 1031, 30_001])
+@pytest.mark.parametrize("portable", ["0", pytest.param("1", marks=pytest.mark.cuda)])
+def test_gradients_of_rows_of_any_width_and_both_kinds_of_lattice(
+    device, dtype, width, portable, monkeypatch
+):
+    """Lattices of single frames have no pieces of their own, and wide rows are written in several tiles."""
+    monkeypatch.setenv("TORCHEXT_PORTABLE", portable)
+    columns = [0, width - 1, *random.Random(0).choices(range(width), k=PDFS - 2)]
+    kinds = [
+        random_frame_edges(1, 6)[0],
+        random_edges(0, 21),
+        random_frame_edges(2, 9)[0],
+        random_edges(3, 18),
+    ]
+    for chosen in (kinds, kinds[::2]):
+        items = [
+            [edge._replace(pdfs=[columns[pdf] for pdf in edge.pdfs]) for edge in edges] for edges in chosen
+        ]
+        lattices = LatticeBatch.from_lattices(map(build, items)).to(device)
+        scores = torch.randn(len(items), 22, width).to(device, dtype).requires_grad_()
+        exact = scores.detach().cpu().double().requires_grad_()
+        total = sum(
+            reference.forward(reference.weights(x, edges), edges)[0]
+            for x, edges in zip(exact, items, strict=True)
+        )
+        (actual,) = torch.autograd.grad(lattice.log_partition(scores, lattices).sum(), scores)
+        (expected,) = torch.autograd.grad(total, exact)
+        assert_near(actual, expected, max(3e-6, torch.finfo(dtype).eps))
+        assert torch.equal(actual.cpu() != 0, expected != 0)
 
 
 def test_numerator_lattices(device):

@@ -154,7 +154,7 @@ def sausage(frames, pdfs, seed):
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("width", [0, 1, 8, 67, 136, 1032])
 def test_widths_and_pdfs_with_many_or_few_cells(device, dtype, width):
-    lengths = (40, 3) if width > 1000 else (900, 0, 330)
+    lengths = (40, 3) if width > 1000 else (1900, 0, 330)
     items, alignments = zip(*(sausage(frames, 700, frames) for frames in lengths), strict=True)
     lattices, targets = LatticeBatch.from_lattices(items).to(device), Alignment.stack(alignments).to(device)
     layer = layer_for(torch.empty(len(lengths), lengths[0], 700, device=device), width, dtype)

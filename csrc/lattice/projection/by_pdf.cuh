@@ -7,7 +7,7 @@
 
 namespace torchext::lattice::projection {
 
-constexpr int kWindow = 512;
+constexpr int kWindow = 1024;
 // The packets in a slice. All blocks work on one slice of the hidden values, which then stays in L2.
 constexpr int kLanes = 16;
 

@@ -6,7 +6,7 @@ namespace {
 
 void list_cells(Workspace& work, const Batch& batch, int64_t frames, int part, int32_t first_entry,
                 const Entries& entries) {
-  for_tiles(
+  for_tiles<kEveryThread>(
       batch, kCells, work.queue(), TORCHEXT_LAMBDA(const Lattice& lattice, const Tile& tile) {
         const Column times = lattice[kCellFrame];
         const Column pdfs = lattice[kCellPdf];

@@ -74,24 +74,35 @@ __device__ __forceinline__ void copy_out(const Window<T>& window, T* out) {
   parts.for_singles([&](int i) { out[i] = window.first[i]; });
 }
 
-// Leaves zeros in the window. The rows are marked as the first to leave L2, so that they do not push out what
-// later ones are made from.
+// The rows are marked as the first to leave L2, so that they do not push out what later ones are made from.
+// A warp calls it, and may write to the window again when it returns.
 template <class T>
-__device__ __forceinline__ void move_out(const Window<T>& window, T* out) {
+__device__ __forceinline__ void stream_out(const Window<T>& window, T* out, [[maybe_unused]] bool hopper) {
   const Parts parts(window);
-  auto* from = reinterpret_cast<uint4*>(window.first + parts.head);
+  const auto* from = reinterpret_cast<const uint4*>(window.first + parts.head);
   auto* to = reinterpret_cast<uint4*>(out + parts.head);
-#pragma unroll 4
-  for (auto i = static_cast<int>(threadIdx.x); i < parts.packets; i += kMostRowThreads) {
-    const uint4 bits = from[i];
-    asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to + i), "r"(bits.x), "r"(bits.y),
-                 "r"(bits.z), "r"(bits.w));
-    from[i] = uint4{};
+  int copied = 0;
+#if __CUDA_ARCH__ >= 900
+  if (hopper) {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    copied = parts.packets;
   }
-  parts.for_singles([&](int i) {
-    out[i] = window.first[i];
-    window.first[i] = T{};
-  });
+#endif
+  __syncwarp();
+  parts.for_singles([&](int i) { out[i] = window.first[i]; });
+#pragma unroll 8
+  for (int i = copied + lane_index(); i < parts.packets; i += kWarpSize) __stcs(to + i, from[i]);
+#if __CUDA_ARCH__ >= 900
+  if (copied > 0 && lane_index() == 0) {
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, policy; }"
+        "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::"l"(to),
+        "r"(static_cast<uint32_t>(__cvta_generic_to_shared(from))), "r"(copied * int{sizeof(uint4)})
+        : "memory");
+  }
+#endif
+  __syncwarp();
 }
 
 // Calls visit(window) for each tile of the row at `out`. A tile starts on a packet boundary of the result, so
@@ -107,41 +118,29 @@ __device__ __forceinline__ void for_windows(const T* out, int64_t width, uint4* 
   }
 }
 
-constexpr uint32_t kSparseRows = kMostRowThreads / kWarpSize;
-
-// Without cross-entropy. Looking a row up is a chain of loads as long as writing it, so each warp looks up
-// one, and then the block writes them in turn.
+// Without cross-entropy, a block is one warp with one row. Memory takes writes fastest in order, and longer
+// lives would let the blocks drift apart.
 template <class T>
-__global__ void __launch_bounds__(kMostRowThreads, resident_at_most(6, kMostRowThreads))
-    write_sparse_kernel(const __grid_constant__ RowsParams p, int tile_packets) {
+__global__ void __launch_bounds__(kWarpSize)
+    write_sparse_kernel(const __grid_constant__ RowsParams p, int tile_packets, bool hopper) {
   extern __shared__ uint4 tile[];  // NOLINT(bugprone-dynamic-static-initializers)
   const auto frames = static_cast<uint32_t>(p.result.sizes[1]);
   const int64_t width = p.result.sizes[2];
-  const uint32_t first = blockIdx.x * kSparseRows;
-  const uint32_t end = smaller(first + kSparseRows, static_cast<uint32_t>(p.result.sizes[0]) * frames);
-  const uint32_t own = first + (threadIdx.x / kWarpSize);
-  const auto item = static_cast<int32_t>(smaller(own, end - 1) / frames);
-  const Row<T> row(p, item, own % frames);
-  const Range cells = p.cells.cells(p.cells.frame(item, own % frames));
-  for (int32_t cell = cells.begin + (4 * lane_index()); cell < cells.end; cell += 4 * kWarpSize) {
+  T* out = static_cast<T*>(p.result.data) + (blockIdx.x * width);
+  const Row<T> row(p, static_cast<int32_t>(blockIdx.x / frames), blockIdx.x % frames);
+  for (int32_t cell = row.cells().begin + (4 * lane_index()); cell < row.cells().end; cell += 4 * kWarpSize) {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(p.cells.pdfs.data + cell));
     asm volatile("prefetch.global.L1 [%0];" ::"l"(p.cells.values.data + cell));
   }
-  for (auto i = static_cast<int>(threadIdx.x); i < tile_packets; i += kMostRowThreads) tile[i] = uint4{};
-#pragma unroll 1
-  for (uint32_t index = first; index < end; ++index) {
-    T* out = static_cast<T*>(p.result.data) + (index * width);
-    for_windows(out, width, tile, tile_packets, [&](const Window<T>& window) {
-      __syncthreads();
-      if (index == own) {
-        row.write_reference(window, lane_index(), kWarpSize);
-        __syncwarp();
-        row.write_cells(window, lane_index(), kWarpSize);
-      }
-      __syncthreads();
-      move_out(window, out + window.begin);
-    });
-  }
+  for_windows(out, width, tile, tile_packets, [&](const Window<T>& window) {
+#pragma unroll 8
+    for (int i = lane_index(); i < tile_packets; i += kWarpSize) tile[i] = uint4{};
+    __syncwarp();
+    row.write_reference(window, lane_index(), kWarpSize);
+    __syncwarp();
+    row.write_cells(window, lane_index(), kWarpSize);
+    stream_out(window, out + window.begin, hopper);
+  });
 }
 
 template <class T>
@@ -181,8 +180,8 @@ void write_rows(const RowsParams& params, Queue queue) {
     const int64_t packets = smaller(divide_up(width, Packet<T>::kSize) + 1, kMostTilePackets);
     const size_t bytes = packets * sizeof(uint4);
     if (params.ce_weight == 0) {
-      return launch(write_sparse_kernel<T>, {divide_up(rows, kSparseRows), kMostRowThreads, bytes}, queue,
-                    params, static_cast<int>(packets));
+      return launch(write_sparse_kernel<T>, {all_blocks(rows), kWarpSize, bytes}, queue, params,
+                    static_cast<int>(packets), use_hopper_paths());
     }
     // These threads hold many registers, so fewer of them leave room for more rows at once.
     constexpr int64_t kPacketsEach = 12;

@@ -24,7 +24,7 @@ struct EntryWriter : RowsParams {
 
 // `first_entry` is negative for the lattices' own cells.
 void write_by_cell(const EntryWriter& writer, const Batch& batch, int32_t first_entry, Queue queue) {
-  for_tiles(
+  for_tiles<kEveryThread>(
       batch, kCells, queue, TORCHEXT_LAMBDA(const Lattice& lattice, const Tile& tile) {
         const int32_t item = lattice.item();
         const Column frames = lattice[kCellFrame];

@@ -65,6 +65,7 @@ class Row {
     numerator_cells_ = p.numerator.cells(p.numerator.frame(item, t));
   }
 
+  TORCHEXT_HD const Range& cells() const { return cells_; }
   // Otherwise the background is 0.
   TORCHEXT_HD bool has_softmax() const { return ce_scale_ != 0; }
   TORCHEXT_HD const T* scores() const { return scores_; }

@@ -79,6 +79,8 @@ struct Summary {
   TORCHEXT_HD static Summary of(const Header& header) {
     Summary summary{header.facts, {}};
     for (int table = 0; table < kBatchTables; ++table) summary.rows[table] = header.rows[table];
+    // Pieces that are just the cells need no values of their own, so a batch of such skips their passes.
+    if (header.columns[kSlotCell].step != 0) summary.rows[kPieces] = 0;
     return summary;
   }
 };

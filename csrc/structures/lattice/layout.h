@@ -157,10 +157,15 @@ struct Column {
   }
   TORCHEXT_HD int32_t operator[](int32_t row) const { return get(row, 0); }
 
+  // Where a row's field begins.
+  TORCHEXT_HD const uint32_t* word_of(uint32_t row) const {
+    return words + static_cast<uint32_t>(uint64_t{bits} * row / 32);
+  }
+
   // The two halves of a read, for a kernel that has other work to do in between. The row must exist.
   TORCHEXT_HD uint64_t fetch(int32_t row) const {
     uint64_t field = 0;
-    const uint32_t* at = words + ((uint64_t{bits} * static_cast<uint32_t>(row)) / 32);
+    const uint32_t* at = word_of(row);
 #ifdef __CUDA_ARCH__
     field = __ldg(at) | (uint64_t{__ldg(at + 1)} << 32U);
 #else
@@ -170,8 +175,12 @@ struct Column {
   }
   TORCHEXT_HD int32_t decode(uint64_t field, int32_t row) const {
     const auto index = static_cast<uint32_t>(row);
-    return static_cast<int32_t>((static_cast<uint32_t>(field >> ((bits * index) % 32)) & mask) + base +
-                                (index * step));
+#ifdef __CUDA_ARCH__
+    const uint32_t low = __funnelshift_r(field, field >> 32U, bits * index);
+#else
+    const auto low = static_cast<uint32_t>(field >> ((bits * index) % 32));
+#endif
+    return static_cast<int32_t>((low & mask) + base + (index * step));
   }
 };
 

@@ -32,16 +32,23 @@ TORCHEXT_DEVICE auto sum_skewed_lists(const Range& own, int lists, const Load& l
   Value sum{};
   while (base < end) {
     const int filled = smaller(end - base, kStretch);
-    Value loaded[kLoads];
+    const auto fetch = [&]<int kCount>() {
+      Value loaded[kCount];
 #pragma unroll
-    for (int k = 0; k < kLoads; ++k) {
-      const int i = thread + (k * kStepThreads);
-      loaded[k] = load(i < filled ? base + i : -1);
-    }
+      for (int k = 0; k < kCount; ++k) {
+        const int i = thread + (k * kStepThreads);
+        loaded[k] = load(i < filled ? base + i : -1);
+      }
 #pragma unroll
-    for (int k = 0; k < kLoads; ++k) {
-      const int i = thread + (k * kStepThreads);
-      if (i < filled) values[i + (i / kGroup)] = loaded[k];
+      for (int k = 0; k < kCount; ++k) {
+        const int i = thread + (k * kStepThreads);
+        if (i < filled) values[i + (i / kGroup)] = loaded[k];
+      }
+    };
+    if (filled <= kStretch / 2) {
+      fetch.template operator()<kLoads / 2>();
+    } else {
+      fetch.template operator()<kLoads>();
     }
     __syncthreads();
     uint32_t next = larger(own.begin - base, 0);

@@ -73,7 +73,7 @@ struct Tile {
     for (uint32_t ahead = 0; ahead < 2 * kRows; ahead += kRows) {
       const uint32_t row = rows.begin + ahead + (lane_index() * (kRows / kWarpSize));
       if (row < static_cast<uint32_t>(column.size))
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(column.words + (uint64_t{column.bits} * row / 32)));
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(column.word_of(row)));
     }
 #endif
   }
@@ -181,8 +181,8 @@ TORCHEXT_DEVICE void look_up(const Batch& batch, int32_t item, int entry, Direct
 }
 
 #ifdef __CUDACC__
-template <class Step>
-__global__ void __launch_bounds__(Tile::kRows)
+template <int kBlocks, class Step>
+__global__ void __launch_bounds__(Tile::kRows, resident_at_most(kBlocks, Tile::kRows))
     tiles_kernel(const __grid_constant__ Batch batch, Tasks tasks, const __grid_constant__ Step step) {
   __shared__ Uninitialized<Directory> directory;
   __shared__ int32_t item;
@@ -202,17 +202,23 @@ __global__ void __launch_bounds__(Tile::kRows)
 }
 #endif
 
-template <class Step>
+// As kBlocks, for a short step that mostly waits for memory. It gives up registers, so that the GPU holds
+// all the threads that it can.
+constexpr int kEveryThread = 8;
+
+template <int kBlocks = 0, class Step>
 void for_tiles(const Batch& batch, Table table, [[maybe_unused]] Queue queue, const Step& step) {
   const int32_t rows = batch.totals[table];
   if (rows == 0 || batch.items == 0) return;
   Tasks tasks{table, bits_for(Tile::kRows)};
 #ifdef __CUDACC__
   // Finding the directory takes as long as a tile, so blocks take more tiles while there are plenty of both.
-  constexpr uint32_t kMostBits = bits_for(8 * Tile::kRows);
-  const int enough = 8 * current_device().multiprocessors;
-  while (tasks.bits < kMostBits && rows >> (tasks.bits + 1) >= enough) ++tasks.bits;
-  launch(tiles_kernel<Step>, {all_blocks(tasks.count(batch)), Tile::kRows}, queue, batch, tasks, step);
+  // With fewer blocks than this, the last ones run on a nearly empty GPU.
+  const uint32_t enough = 24 * current_device().multiprocessors;
+  while (tasks.bits < bits_for(8 * Tile::kRows) && static_cast<uint32_t>(rows) >> (tasks.bits + 1) >= enough)
+    ++tasks.bits;
+  launch(tiles_kernel<kBlocks, Step>, {all_blocks(tasks.count(batch)), Tile::kRows}, queue, batch, tasks,
+         step);
 #else
   parallel_for(tasks.count(batch), rows <= Tile::kRows ? tasks.count(batch) : 1,
                [&](int64_t begin, int64_t end) {
