@@ -40,6 +40,10 @@ class Tile {
     whole_ = whole_packets(inside_);
   }
 
+  // A tile that lies wholly among valid columns. The compiler then drops every test.
+  TORCHEXT_DEVICE Tile(int64_t origin, int step)
+      : origin_(origin), step_(step), inside_(kEvery), whole_(kEvery), valid_(kEvery) {}
+
   TORCHEXT_DEVICE void restrict_to(const Extent& extent) {
     valid_ = inside_ & below(extent.length);
     if (extent.mask != nullptr) valid_ &= mask_bits(extent.mask, extent.mask_stride);

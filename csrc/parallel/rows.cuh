@@ -220,10 +220,19 @@ class WideRow : public GpuRow<T, WideRow<T, Op>> {
  private:
   template <class Body>
   TORCHEXT_DEVICE void for_each_piece(const Body& body) const {
+    const int step = static_cast<int>(blockDim.x) * Piece::kSize;
+    // Pieces that start up to here are wholly valid.
+    const int64_t last_whole = (extent_.mask != nullptr ? 0 : smaller(end_, extent_.length)) -
+                               (((kFewSlots<T> - 1) * step) + Piece::kSize);
     __pipeline_wait_prior(0);
 #pragma unroll 1
     for (int64_t packet = threadIdx.x; packet < packets_; packet += kFewSlots<T> * blockDim.x) {
-      Piece piece(this->packet_column(first_ + packet), static_cast<int>(blockDim.x) * Piece::kSize, end_);
+      const int64_t column = this->packet_column(first_ + packet);
+      if (column >= 0 && column <= last_whole) [[likely]] {
+        body(Piece(column, step), packet);
+        continue;
+      }
+      Piece piece(column, step, end_);
       if (Op::kMasked) piece.restrict_to(extent_);
       body(piece, packet);
     }
@@ -286,7 +295,7 @@ int64_t row_packets(int64_t width) {
 
 template <class T, class Op>
 void launch_wide_rows(const Op& op, int64_t packets, Queue queue) {
-  constexpr int64_t kGoodStash = int64_t{48} * 1024;  // leaves room for four blocks on a multiprocessor
+  constexpr int64_t kGoodStash = int64_t{53} * 1024;  // leaves room for four blocks on a multiprocessor
   const auto kernel = wide_rows_kernel<T, Op>;
   const DeviceInfo& device = current_device();
   const int64_t rows = row_count(op.out);
@@ -302,8 +311,10 @@ void launch_wide_rows(const Op& op, int64_t packets, Queue queue) {
     plan.packets = divide_up(packets, int64_t{plan.blocks} * 8) * 8;  // whole cache lines
   }
   plan.stashes = stash_bytes() <= most_stash;
-  // The fewer blocks fit on a multiprocessor, the more threads each has.
-  const int64_t most_threads = kMostWideThreads / clamped<int64_t>(most_stash / stash_bytes(), 1, 4);
+  // A multiprocessor's threads are shared among its blocks. With few each, they do more between reductions.
+  const int64_t neighbours =
+      smaller(most_stash / stash_bytes(), divide_up(rows * plan.blocks, device.multiprocessors));
+  const int64_t most_threads = kMostWideThreads / clamped<int64_t>(neighbours, 1, 8) / kWarpSize * kWarpSize;
   const int64_t pieces = divide_up(plan.packets, most_threads * kFewSlots<T>);
   const int threads = larger(team_size(divide_up(plan.packets, pieces * kFewSlots<T>)), 2 * kWarpSize);
 

@@ -11,9 +11,18 @@ namespace torchext {
 
 constexpr int kRun = 4;
 
-// Neighbouring elements of a row. `left` counts the row's elements from `at` on, and may be any number:
-// those beyond the row are neither read nor written, and hold 0.
+// Whether each row is whole, aligned runs.
 template <class T>
+bool in_runs(const Strided& view) {
+  const auto steps = [&](int i) { return view.sizes[i] == 1 || view.strides[i] % kRun == 0; };
+  return view.strides[2] == 1 && view.sizes[2] % kRun == 0 && steps(0) && steps(1) &&
+         reinterpret_cast<uintptr_t>(view.data) % (kRun * sizeof(T)) == 0;
+}
+
+// Neighbouring elements of a row. `left` counts the row's elements from `at` on, and may be any number:
+// those beyond the row are neither read nor written, and hold 0. kWhole promises a run inside a view that is
+// in_runs().
+template <class T, bool kWhole = false>
 struct Run {
 #ifdef __CUDACC__
   using Values = Lanes<T, kRun>;
@@ -23,20 +32,20 @@ struct Run {
     return low_bits(static_cast<int>(clamped<int64_t>(left, 0, kRun)));
   }
   TORCHEXT_DEVICE void load(const T* at, int64_t stride, int64_t left) {
-    if (left >= kRun && Values::fits(at, stride)) {
+    if (kWhole || (left >= kRun && Values::fits(at, stride))) {
       values.load(at);
     } else if (left > 0) {
       values.gather(at, stride, bits(left));
     }
   }
   TORCHEXT_DEVICE static void store(T* at, int64_t stride, int64_t left, const Wide<T> (&from)[kRun]) {
-    if (left >= kRun && Values::fits(at, stride)) {
+    if (kWhole || (left >= kRun && Values::fits(at, stride))) {
       Values::rounded(from).store(at);
-      return;
-    }
-    TORCHEXT_UNROLL
-    for (int e = 0; e < kRun; ++e) {
-      if (e < left) at[e * stride] = from[e];
+    } else {
+      TORCHEXT_UNROLL
+      for (int e = 0; e < kRun; ++e) {
+        if (e < left) at[e * stride] = from[e];
+      }
     }
   }
 #else

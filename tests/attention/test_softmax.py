@@ -40,7 +40,11 @@ def test_wide_rows(name, portable, width, device, monkeypatch):
 @pytest.mark.parametrize("width", [8200, 20000, 50257])
 def test_enough_wide_rows_to_fill_the_gpu(width):
     for dtype in (torch.float32, torch.bfloat16):
-        assert_matches("log_softmax", [randn(150, width, dtype=dtype, device="cuda")])
+        scores = randn(600, width, dtype=dtype, device="cuda")
+        assert_matches("log_softmax", [scores])
+        positions = positions_of("lengths", 600, width, "cuda")
+        valid = reference.valid_positions(600, width, "cuda", **positions)
+        assert_matches("masked_softmax", [poisoned(scores, valid)], **positions)
 
 
 def test_a_million_equal_scores(device):

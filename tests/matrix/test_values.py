@@ -26,6 +26,8 @@ def test_splice(check):
     check("splice", randn(4, 9, 13), [3, -20, 3, 0, 10**12], torch.tensor([9, 0, 1, 5]))
     check("splice", randn(2, 3, 4, 1), [-1], randint(0, 5, (2, 3)))
     check("splice", randn(5, 2), list(range(-130, 130)))
+    for width in (4, 12):  # an odd number of whole runs
+        check("splice", randn(4, 9, width), [3, -20, 3, 0], torch.tensor([9, 0, 1, 5]))
 
 
 @pytest.mark.parametrize("p", [1, 2, 1.5, 7, math.inf])
@@ -35,7 +37,15 @@ def test_group_pnorm(check, p):
 
 
 def test_scale_groups(check):
-    for shape, size in [((3, 7), 1), ((2, 3, 5), 3), ((23, 35), 10), ((5,), 64), ((3, 2), 300)]:
+    for shape, size in [
+        ((3, 7), 1),
+        ((2, 3, 5), 3),
+        ((23, 35), 10),
+        ((5,), 64),
+        ((3, 2), 300),
+        ((7, 4), 3),
+        ((2, 1), 4),
+    ]:
         check("scale_groups", randn(*shape[:-1], shape[-1] * size), randn(shape))
 
 
@@ -196,6 +206,18 @@ def test_norms_of_special_groups(device, p, size):
     assert_near(grad[[0, 3, 4]], x[[0, 3, 4]].sign(), 1e-6)
 
 
+@pytest.mark.parametrize("size", [3, 70, 1100])
+def test_each_norm_is_right_whatever_its_size_and_its_neighbours(device, size):
+    """Squares are summed as they are while that is safe, and scaled otherwise."""
+    scales = 2.0 ** torch.arange(-100, 100, dtype=torch.float64)[torch.randperm(200), None]
+    x = randn(200, size).double()
+    norms, grad = results(matrix.group_pnorm, (x * scales, size), lambda x: x.to(device, torch.float32))
+    expected = results(reference.group_pnorm, (x, size), lambda x: x)
+    assert_near(norms.cpu() / scales, expected[0], 1e-6)
+    assert_near(grad, expected[1], 1e-6)
+    assert_same_bits(norms, matrix.group_pnorm(x.float().to(device), size) * scales.float().to(device))
+
+
 def test_tied_maxima_share_the_gradient(device):
     x = torch.tensor([2.0, -2, 1, 2, 0, 0, 0, 0], device=device, requires_grad=True)
     matrix.group_pnorm(x, 4, math.inf).sum().backward()
@@ -328,6 +350,7 @@ def test_a_total_and_rates_may_be_tensors(check, device):
 def test_an_idle_unit_gets_the_largest_factor(device):
     bias, activity = torch.tensor([[6.0, 6, 6], [0, 5, 10]], device=device)
     assert_near(matrix.rescale_bias(bias, activity, 0.5, 1.5, 10), [4, 6, 9], 1e-7)
+    assert_near(matrix.rescale_bias(bias, activity * 1e-31, 1e-20, 1.5, 1e-30), [4, 9, 9], 1e-7)
 
 
 @pytest.mark.cuda

@@ -18,9 +18,9 @@ Reals as_one_row(const Stack& stack) {
 
 constexpr int kInPlace = 0;
 
-// With `count` new results, or in place.
+// With `count` new results, or in place. Only rescale_bias has faults, and a `total`.
 TensorList map(const std::function<void(const Operands&, Queue)>& run, int count,
-               std::initializer_list<Named> arguments) {
+               std::initializer_list<Named> arguments, double total = 1) {
   const auto& [first, first_name] = *arguments.begin();
   Call call(*first, first_name);
   call.require_floating(*first, first_name);
@@ -41,7 +41,7 @@ TensorList map(const std::function<void(const Operands&, Queue)>& run, int count
   }
   run(op, call.queue());
   if (const auto fault = call.fault()) {
-    const auto share = std::bit_cast<double>(fault->value);
+    const auto share = std::bit_cast<double>(fault->value) / total;
     const auto refuse = [&](auto shown) {
       fail("activity: expected 0 <= activity / total < 1.01, got ", shown, " at position ", fault->item);
     };
@@ -100,14 +100,14 @@ Tensor rescale_bias_forward(const Tensor& bias, const Tensor& activity, double t
                             double total) {
   const BiasRule rule = bias_rule(target, max_factor, total);
   return map([&](const Operands& op, Queue queue) { rescale_bias(op, rule, queue); }, 1,
-             {{&bias, "bias"}, {&activity, "activity"}})[0];
+             {{&bias, "bias"}, {&activity, "activity"}}, total)[0];
 }
 
 TensorList rescale_bias_backward(const Tensor& grad, const Tensor& bias, const Tensor& activity,
                                  double target, double max_factor, double total) {
   const BiasRule rule = bias_rule(target, max_factor, total);
   return map([&](const Operands& op, Queue queue) { rescale_bias_gradient(op, rule, queue); }, 2,
-             {{&bias, "bias"}, {&activity, "activity"}, {&grad, "grad"}});
+             {{&bias, "bias"}, {&activity, "activity"}, {&grad, "grad"}}, total);
 }
 
 }  // namespace

@@ -47,17 +47,36 @@ struct BiasFactor {
   Real slope;  // in the activity
 };
 
+// With the rule's constants worked out on the host, an element costs one division.
 template <class Real>
-TORCHEXT_DEVICE BiasFactor<Real> bias_factor(const BiasRule& rule, Real activity, Place place) {
-  const Real share = activity / static_cast<Real>(rule.total);
-  if (!(share >= 0 && share < static_cast<Real>(1.01))) {
-    if (place.inside) place.faults.report(1, place.number, 0, __builtin_bit_cast(int64_t, double{share}));
-    return {nan_if<Real>(true), nan_if<Real>(true)};
-  }
-  const auto most = static_cast<Real>(rule.max_factor);
-  const Real free = share / static_cast<Real>(rule.target);
-  const Real held = clamped(free, 1 / most, most);
-  return {held, held == free ? 1 / static_cast<Real>(rule.target * rule.total) : 0};
+struct BiasScale {
+  Real limit;  // of the activity
+  Real unit;   // the activity that keeps the bias
+  Real slope;
+  Real least;
+  Real most;
+
+  explicit BiasScale(const BiasRule& rule)
+      : limit(static_cast<Real>(1.01 * rule.total)),
+        unit(larger(static_cast<Real>(rule.target * rule.total), std::numeric_limits<Real>::min())),
+        slope(1 / unit),
+        least(1 / static_cast<Real>(rule.max_factor)),
+        most(static_cast<Real>(rule.max_factor)) {}
+};
+
+struct BiasScales : BiasScale<float>, BiasScale<double> {
+  explicit BiasScales(const BiasRule& rule) : BiasScale<float>(rule), BiasScale<double>(rule) {}
+};
+
+template <class Real>
+TORCHEXT_DEVICE BiasFactor<Real> bias_factor(const BiasScales& scales, Real activity, Place place) {
+  const BiasScale<Real>& scale = scales;
+  const bool bad = !(activity >= 0 && activity < scale.limit);
+  if (bad && place.inside)
+    place.faults.report(1, place.number, 0, __builtin_bit_cast(int64_t, double{activity}));
+  const Real free = activity / scale.unit;
+  const Real held = clamped(free, scale.least, scale.most);
+  return {held + nan_if<Real>(bad), (held == free ? scale.slope : 0) + nan_if<Real>(bad)};
 }
 
 }  // namespace
@@ -101,16 +120,18 @@ void l1_step(const Operands& weight_grad, double l1, double lr, const double* ra
 }
 
 void rescale_bias(const Operands& bias_activity, const BiasRule& rule, Queue queue) {
+  const BiasScales scales(rule);
   const auto function = TORCHEXT_LAMBDA<class Real>(const Real(&in)[2], Real(&out)[1], Place place) {
-    out[0] = in[0] * bias_factor(rule, in[1], place).value;
+    out[0] = in[0] * bias_factor(scales, in[1], place).value;
   };
   map<2, 1>(bias_activity, function, queue);
 }
 
 void rescale_bias_gradient(const Operands& operands, const BiasRule& rule, Queue queue) {
+  const BiasScales scales(rule);
   const auto function = TORCHEXT_LAMBDA<class Real>(const Real(&in)[3], Real(&out)[2], Place place) {
     const auto [bias, activity, grad] = in;
-    const auto factor = bias_factor(rule, activity, place);
+    const auto factor = bias_factor(scales, activity, place);
     out[0] = grad * factor.value;
     out[1] = grad * bias * factor.slope;
   };

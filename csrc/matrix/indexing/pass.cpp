@@ -185,26 +185,37 @@ void sum_ranges_gradient(const ColumnRanges& op, Workspace& work) {
 // A step copies one strip for one offset, so that the result is written in order.
 void splice(const Splicing& op, Queue queue) {
   const Divisor copies(op.count);
-  const auto copy = TORCHEXT_LAMBDA<class T>(Cell cell) {
-    const Strip<T> strip(cell.k, op.in.sizes[2]);
+  const auto copy = TORCHEXT_LAMBDA<class T, bool kWhole>(Cell cell) {
+    const Strip<T, kWhole> strip(cell.k, op.in.sizes[2]);
     const int64_t frame = copies.quotient(cell.j);
     const int64_t k = cell.j - (frame * op.count);
     const int64_t frames = length_of(op, cell.i);
     const auto fill = nan_if<Wide<T>>(frames < 0);
     const bool valid = frame < frames;
-    typename Strip<T>::Values values;
+    typename Strip<T, kWhole>::Values values;
     if (valid) values = strip.load(op.in, cell.i, clamped<int64_t>(frame + op.offsets[k], 0, frames - 1));
     strip.store(op.out, cell.i, frame, k * strip.width, [&](int e) { return valid ? values[e] : fill; });
   };
-  for_each_cell(copy, {op.in.sizes[0], op.in.sizes[1] * op.count, strips_in(op.in.sizes[2])}, op.out.dtype,
+  for_each_cell(copy, {op.in.sizes[0], op.in.sizes[1] * op.count, strips_in(op.in.sizes[2])}, {op.in, op.out},
                 queue);
 }
 
 // Each input frame collects from the frames that read it: one for each offset, or a stretch at either end.
 void splice_gradient(const Splicing& op, Queue queue) {
-  const auto collect = TORCHEXT_LAMBDA<class T>(Cell cell) {
-    const Strip<T> strip(cell.k, op.out.sizes[2]);
+  const auto collect = TORCHEXT_LAMBDA<class T, bool kWhole>(Cell cell) {
+    const Strip<T, kWhole> strip(cell.k, op.out.sizes[2]);
     const int64_t frames = length_of(op, cell.i);
+    // The loop below waits for each offset in turn, so every frame first asks for its own row of `in`.
+    if (kOnGpu && kWhole && cell.j < frames) {
+      const T* at = strip.start(op.in, cell.i, cell.j, 0, 0);
+      const int64_t apart = strip.start(op.in, cell.i, cell.j, 0, 1) - at;
+      TORCHEXT_NO_UNROLL
+      for (int k = 0; k < op.count; ++k, at += strip.width) {
+        if (op.offsets[k] == 0) continue;
+        prefetch(at);
+        prefetch(at + apart);
+      }
+    }
     double sums[kStrip];
     for (auto& sum : sums) sum = nan_if<double>(frames < 0);
     for (int k = 0; k < op.count && cell.j < frames; ++k) {
@@ -219,7 +230,7 @@ void splice_gradient(const Splicing& op, Queue queue) {
     }
     strip.store(op.out, cell.i, cell.j, 0, [&](int e) { return sums[e]; });
   };
-  for_each_strip(collect, op.out, queue);
+  for_each_cell(collect, strips_of(op.out), {op.in, op.out}, queue);
 }
 
 }  // namespace torchext::matrix

@@ -19,6 +19,7 @@ struct TeamGroup {
   const T* b;
 
   TORCHEXT_DEVICE bool leads() const { return Team::member() == 0 && Team::index() == index; }
+  TORCHEXT_DEVICE bool agrees(bool condition) const { return __syncthreads_and(condition || size == 0) != 0; }
 
   template <class Visit>
   TORCHEXT_DEVICE void for_runs(const Visit& visit) const {
@@ -98,6 +99,7 @@ struct TileGroup {
   const Real* b;
 
   TORCHEXT_DEVICE bool leads() const { return true; }
+  TORCHEXT_DEVICE static bool agrees(bool condition) { return condition; }
 
   template <class Term, class Combine>
   TORCHEXT_DEVICE Real reduce(const Term& term, const Combine& combine) const {

@@ -17,6 +17,7 @@ struct LineGroup {
   Real* out;
 
   bool leads() const { return true; }
+  static bool agrees(bool condition) { return condition; }
 
   template <class Term>
   Real max(const Term& term) const {

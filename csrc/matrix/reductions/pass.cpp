@@ -3,6 +3,7 @@
 //   Value                 the accumulation type
 //   index, leads()        its number; true in the one thread that should store its result
 //   max(f), sum(f)        of f(a, b) over the elements of the operands, where f(0, 0) is 0; max skips NaN
+//   agrees(c)             c, or false if it is false for a group that must take the same branch
 //   write(f)              out = f(a, b) for each element, as the last call
 #include "matrix/reductions/squares.h"
 #include "matrix/strips.h"
@@ -58,6 +59,17 @@ struct GroupNorm : Groups {
     if (kind == NormKind::kOne) {
       finish(kGradient ? 0 : group.sum(magnitude), [](Real x) { return sign(x); });
       return;
+    }
+    if (kind == NormKind::kTwo) {
+      // In this range no square has overflowed, and those that have vanished do not count.
+      constexpr Real kLeast = std::numeric_limits<Real>::min() * 0x1p64;
+      const Real sum = group.sum([](Real x, Real) { return x * x; });
+      if (group.agrees(sum >= kLeast && sum <= std::numeric_limits<Real>::max())) {
+        const Real root = std::sqrt(sum);
+        const Real inverse = 1 / root;
+        finish(root, [&](Real x) { return x * inverse; });
+        return;
+      }
     }
     const Real peak = group.max(magnitude);
     if (kind == NormKind::kTwo) {
@@ -123,8 +135,8 @@ void group_dots(const Groups& groups, Queue queue) {
 
 void scale_groups(const Reals& in, const Reals& scales, const Reals& out, int64_t group_size, Queue queue) {
   const Divisor size(group_size);
-  const auto scale = TORCHEXT_LAMBDA<class T>(Cell cell) {
-    const Strip<T> strip(cell.k, out.sizes[2]);
+  const auto scale = TORCHEXT_LAMBDA<class T, bool kWhole>(Cell cell) {
+    const Strip<T, kWhole> strip(cell.k, out.sizes[2]);
     const auto values = strip.load(in, cell.i, cell.j);
     Wide<T> factors[kStrip];
     TORCHEXT_UNROLL
@@ -148,7 +160,7 @@ void scale_groups(const Reals& in, const Reals& scales, const Reals& out, int64_
     }
     strip.store(out, cell.i, cell.j, 0, [&](int e) { return values[e] * factors[e]; });
   };
-  for_each_strip(scale, out, queue);
+  for_each_cell(scale, strips_of(out), {in, out}, queue);
 }
 
 void diag_matmul_by_squares(const Reals& a, const Reals& b, const Reals& out, Workspace& work) {

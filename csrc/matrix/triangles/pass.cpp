@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(Zeros::kWidth) spread_kernel(const __grid_cons
 
 void map_triangles(const TriangleMap& op, Queue queue) { map_tiles(op, queue); }
 
-void copy_lower(const Triangles& in, const Reals& out, bool packs, Queue queue) {
+template <bool kPacks>
+void copy_lower(const Triangles& in, const Reals& out, Queue queue) {
   const auto copy = TORCHEXT_LAMBDA<class T>(Cell cell) {
     const Strip<T> strip(cell.k, out.sizes[2]);
     const int64_t stride = in.view.strides[in.packed ? 1 : 2];
@@ -52,8 +53,8 @@ void copy_lower(const Triangles& in, const Reals& out, bool packs, Queue queue) 
     TORCHEXT_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int64_t start = strip.starts[half];
-      const int64_t row = packs ? triangle_side(start) : cell.j;
-      const int64_t column = packs ? start - triangle_size(row) : start;
+      const int64_t row = kPacks ? triangle_side(start) : cell.j;
+      const int64_t column = kPacks ? start - triangle_size(row) : start;
       const T* at = in.at<T>(cell.i, row, column);
       // Elements to the end of the row of the triangle, and of the result's.
       auto left = static_cast<int>(row + 1 - column);
@@ -61,7 +62,7 @@ void copy_lower(const Triangles& in, const Reals& out, bool packs, Queue queue) 
       auto below = static_cast<int>(row);
       TORCHEXT_UNROLL
       for (int e = 0; e < kRun; ++e, at += stride) {
-        if (packs && e == left) {
+        if (kPacks && e == left) {
           at = in.at<T>(cell.i, ++below, 0);
           left += below + 1;
         }
@@ -71,6 +72,10 @@ void copy_lower(const Triangles& in, const Reals& out, bool packs, Queue queue) 
     strip.store(out, cell.i, cell.j, 0, [&](int e) { return values[e]; });
   };
   for_each_strip(copy, out, queue);
+}
+
+void copy_lower(const Triangles& in, const Reals& out, bool packs, Queue queue) {
+  packs ? copy_lower<true>(in, out, queue) : copy_lower<false>(in, out, queue);
 }
 
 void read_diagonal(const Reals& packed, const Reals& out, Queue queue) {
