@@ -28,3 +28,16 @@ def assert_near(actual, expected, tolerance, least_row=2**-6):
 
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_replays(work, changing):
+    """`work` can be captured on another stream, and the replay sees what `changing` holds by then."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()
+    with torch.cuda.graph(graph, stream=stream):
+        captured = work()
+    changing.mul_(0.5)
+    graph.replay()
+    assert_same_bits(captured, work())

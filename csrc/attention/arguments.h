@@ -55,31 +55,31 @@ struct PositionArguments {
     return positions;
   }
 
-  // `states` is a checked view, [B, S, D].
+  // `states` is a checked view, [B, S, D]. The groups' lists are still to be placed.
   SharedStates share(Call& call, const char* name, int64_t hypotheses, const Reals& states) const {
     constexpr int64_t kMostHypotheses = int64_t{1} << 30;
     require(hypotheses <= kMostHypotheses, name, ": expected at most 2^30 rows, got ", hypotheses);
-    Groups groups{check(call, name, hypotheses, states.sizes[0], states.sizes[1]), hypotheses};
-    if (!index) return {groups, states};
-    const Indices& entries = groups.positions.index;
-    const int32_t sentences = Workspace::array_size(states.sizes[0]);
-    int32_t* memory = call.scratch<int32_t>(sentences + hypotheses).data;
-    group_by(call, entries, {memory, sentences}, {memory + sentences, static_cast<int32_t>(hypotheses)});
-    groups.ends = memory;
-    groups.members = memory + sentences;
-    if (groups.positions.faults.first != nullptr) {
-      const int32_t placed = sentences == 0 ? 0 : call.read(groups.ends + sentences - 1);
-      if (placed < hypotheses) {
-        const int32_t n = call.read(groups.members + placed);
-        refuse_index(n,
-                     entries.dtype == DType::kInt64 ? call.read(entries.at<int64_t>(n))
-                                                    : call.read(entries.at<int32_t>(n)),
-                     sentences);
-      }
-    }
-    return {groups, states};
+    return {{check(call, name, hypotheses, states.sizes[0], states.sizes[1]), hypotheses}, states};
   }
 };
+
+// Works the lists out, and places them.
+inline void list_groups(Call& call, Groups& groups, Array<int32_t> lists) {
+  const Indices& entries = groups.positions.index;
+  if (!entries.given) return;
+  const auto sentences = static_cast<int32_t>(groups.positions.sentences);
+  group_by(call, entries, {lists.data, sentences}, {lists.data + sentences, lists.size - sentences});
+  groups.place(lists.data);
+  if (groups.positions.faults.first == nullptr) return;
+  const int32_t placed = sentences == 0 ? 0 : call.read(groups.ends + sentences - 1);
+  if (placed < groups.hypotheses) {
+    const int32_t n = call.read(groups.members + placed);
+    refuse_index(n,
+                 entries.dtype == DType::kInt64 ? call.read(entries.at<int64_t>(n))
+                                                : call.read(entries.at<int32_t>(n)),
+                 sentences);
+  }
+}
 
 // Raises for the first bad index or length that the call's kernels met.
 inline void raise_fault(const Call& call, const Positions& positions) {

@@ -30,8 +30,8 @@ void for_each_cpu_task(const SharedStates& op, int64_t most_members, int64_t ext
   if (ranges == 0) return;
   std::vector<CpuTask> teams;
   for (int64_t group = 0; group < op.groups.count(); ++group) {
-    const int64_t end = op.groups.start(group + 1);
     int64_t rank = op.groups.start(group);
+    const int64_t end = larger(op.groups.start(group + 1), rank);
     do {
       teams.push_back({group, rank, smaller(most_members, end - rank), 0, 0});
       rank += teams.back().members;

@@ -89,7 +89,11 @@ MISMATCHED = [
     ("_masked_softmax_backward", [ones(2, 3).half(), ones(2, 3), None, None, None, 1.0, True], "grad"),
     ("_layer_norm_backward", [ones(2, 3), ones(2, 3), None, None, ones(1, 3), True], "moments"),
     ("_layer_norm_backward", [ones(1, 3), ones(2, 3), None, None, ones(2, 3), True], "grad"),
-    ("_weighted_sum_backward", [ones(2, 4), ones(2, 3), ones(2, 3, 5), None, None, None, True, True], "grad"),
+    (
+        "_weighted_sum_backward",
+        [ones(2, 4), ones(2, 3), ones(2, 3, 5), None, None, None, ints().int(), True, True],
+        "grad",
+    ),
     (
         "_additive_energies_backward",
         [ones(2, 2), ones(2, 5), ones(2, 3, 5), ones(5), None, None, None],

@@ -6,6 +6,7 @@ import torch
 from tests.attention.compare import assert_matches, results_of
 from tests.attention.test_layer_norm import inputs_of
 from tests.attention.test_shared_states import check, problem
+from tests.checks import assert_replays
 from torchext import attention
 
 pytestmark = pytest.mark.cuda
@@ -34,6 +35,16 @@ def test_weighted_sum_of_many_sentences(sentences, width, dtype):
 def test_weighted_sum_in_whole_packets(index, kind, dtype):
     for width, depth in [(1, 8), (7, 24), (65, 72), (256, 264), (301, 64)]:
         check("weighted_sum", index, 4, width, depth, kind, "cuda", dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_gradients_that_run_side_by_side_keep_to_the_stream(dtype):
+    tensors, keywords = problem(
+        "weighted_sum", torch.randint(64, (200,)), 64, 130, 1024, "lengths", "cuda", dtype
+    )
+    assert_matches("weighted_sum", tensors, **keywords)
+    incoming = results_of(attention.weighted_sum, tensors, keywords)[1]
+    assert_replays(lambda: results_of(attention.weighted_sum, tensors, keywords, incoming)[0], incoming)
 
 
 def test_a_bad_index_spoils_only_its_own_weighted_sum():

@@ -1,3 +1,4 @@
+import torch
 from torch import Tensor
 
 from torchext._ops import native, publish
@@ -7,8 +8,11 @@ from torchext.attention._softmax import masked_softmax
 
 
 @native
-def _weighted_sum_forward(weights: Tensor, values: Tensor) -> Tensor:
-    return values.new_empty((weights.shape[0], values.shape[-1]))
+def _weighted_sum_forward(weights: Tensor, values: Tensor, index: Tensor | None) -> tuple[Tensor, Tensor]:
+    entries = 0 if index is None else values.shape[0] + weights.shape[0]
+    return values.new_empty((weights.shape[0], values.shape[-1])), values.new_empty(
+        entries, dtype=torch.int32
+    )
 
 
 @native
@@ -21,7 +25,7 @@ def _weighted_sum_backward(
     )
 
 
-@_weighted_sum_forward.gradient("weights", "values")
+@_weighted_sum_forward.gradient("weights", "values", results=("sums", "lists"))
 def _weighted_sum_gradient(
     grad: Tensor,
     weights: Tensor,
@@ -29,10 +33,13 @@ def _weighted_sum_gradient(
     lengths: Tensor | None,
     mask: Tensor | None,
     index: Tensor | None,
+    lists: Tensor,
     want_weights: bool,
     want_values: bool,
 ) -> tuple[Tensor, ...]:
-    return _weighted_sum_backward(grad, weights, values, lengths, mask, index, want_weights, want_values)
+    return _weighted_sum_backward(
+        grad, weights, values, lengths, mask, index, lists, want_weights, want_values
+    )
 
 
 def weighted_sum(
@@ -52,7 +59,7 @@ def weighted_sum(
         mask: `[B, S]`, True where valid, in place of `lengths`. With neither, all positions are.
         index: `[N]`, integers: each hypothesis's sentence. Without it N = B.
     """
-    return _weighted_sum_forward(weights, ranked(values, "values", 3, "[B, S, D]"), lengths, mask, index)
+    return _weighted_sum_forward(weights, ranked(values, "values", 3, "[B, S, D]"), lengths, mask, index)[0]
 
 
 def masked_mean(values: Tensor, lengths: Tensor | None = None, *, mask: Tensor | None = None) -> Tensor:

@@ -13,7 +13,9 @@ SharedStates check_inputs(Call& call, const Tensor& query, const Tensor& keys, c
   call.require_floating(v, "v");
   Call::require_shape(v, "v", {states.sizes[2]});
   require_same_width(v, "v", keys, "keys");
-  return arguments.share(call, "query", hypotheses, states);
+  SharedStates shared = arguments.share(call, "query", hypotheses, states);
+  list_groups(call, shared.groups, call.scratch<int32_t>(shared.groups.entries()));
+  return shared;
 }
 
 Tensor forward(const Tensor& query, const Tensor& keys, const Tensor& v, const OptionalTensor& lengths,

@@ -3,8 +3,6 @@
 
 namespace torchext::attention {
 
-void weight_gradient(const PairSums<Product>& op, Queue queue) { pair_sums(op, queue); }
-
 void weighted_sum(const WeightedSum& op, Workspace& /*work*/) {
   constexpr int64_t kRun = 256;  // positions summed in Real before the sum moves to float64
   dispatch_wide(op.states.dtype, [&]<class Real>() {
@@ -36,7 +34,9 @@ void weighted_sum(const WeightedSum& op, Workspace& /*work*/) {
   });
 }
 
-void value_gradient(const ValueGradient& op, Queue /*queue*/) {
+namespace {
+
+void value_gradient(const ValueGradient& op) {
   dispatch_wide(op.states.dtype, [&]<class Real>() {
     for_each_cpu_task(op, op.groups.hypotheses, op.depth(), kCpuColumns, [&](const CpuTask& task) {
       if (task.group == op.states.sizes[0]) return;
@@ -55,6 +55,13 @@ void value_gradient(const ValueGradient& op, Queue /*queue*/) {
       }
     });
   });
+}
+
+}  // namespace
+
+void weighted_sum_gradients(const PairSums<Product>& weights, const ValueGradient& values, Workspace& work) {
+  if (weights.out.elements() > 0) pair_sums(weights, work.queue());
+  if (values.out.elements() > 0) value_gradient(values);
 }
 
 }  // namespace torchext::attention

@@ -1,5 +1,6 @@
 #include "attention/pair_sums.cuh"
 #include "attention/weighted_sum/tensor_cores.cuh"
+#include "core/fork.cuh"
 
 namespace torchext::attention {
 namespace {
@@ -209,12 +210,14 @@ void weighted_sum(const WeightedSum& op, Workspace& work) {
   });
 }
 
+namespace {
+
 void weight_gradient(const PairSums<Product>& op, Queue queue) {
-  if (!tensor_cores::weight_gradient(op, queue)) pair_sums(op, queue);
+  if (op.out.elements() > 0 && !tensor_cores::weight_gradient(op, queue)) pair_sums(op, queue);
 }
 
 void value_gradient(const ValueGradient& op, Queue queue) {
-  if (tensor_cores::value_gradient(op, queue)) return;
+  if (op.out.elements() == 0 || tensor_cores::value_gradient(op, queue)) return;
   const int64_t tiles = divide_up(op.depth(), kWarpColumns);
   const int64_t parts = parts_for_one_wave(op.states.sizes[0] * tiles, kGradientBlocks);
   const int64_t rounds = divide_up(op.length(), parts * kGradientPositions);
@@ -226,6 +229,16 @@ void value_gradient(const ValueGradient& op, Queue queue) {
     launch(value_gradient_kernel<T>, grid, queue, op, static_cast<unsigned>(tiles),
            static_cast<unsigned>(spans), span);
   });
+}
+
+}  // namespace
+
+// One reads the values and the other writes as much, so side by side they hide each other's start and end.
+void weighted_sum_gradients(const PairSums<Product>& weights, const ValueGradient& values, Workspace& work) {
+  constexpr int64_t kWorthAFork = int64_t{1} << 23;
+  const Fork side(work, weights.out.elements() > 0 && values.out.elements() >= kWorthAFork);
+  weight_gradient(weights, side.queue());
+  value_gradient(values, work.queue());
 }
 
 }  // namespace torchext::attention

@@ -29,7 +29,7 @@ struct Product {
 };
 
 void weighted_sum(const WeightedSum& op, Workspace& work);
-void weight_gradient(const PairSums<Product>& op, Queue queue);
-void value_gradient(const ValueGradient& op, Queue queue);
+// Either `out` may have no rows.
+void weighted_sum_gradients(const PairSums<Product>& weights, const ValueGradient& values, Workspace& work);
 
 }  // namespace torchext::attention
