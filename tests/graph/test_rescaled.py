@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from tests.checks import assert_near, assert_same_bits
+from tests.checks import assert_near, assert_replays, assert_same_bits
 from tests.graph.samples import PDFS, build, mixed_spec, random_spec
 from tests.graph.test_sums import compare
 from tests.reference import graph as reference
@@ -117,6 +117,29 @@ def test_the_largest_scores_and_leak_on_many_states(device):
     scores, lengths = torch.randn(1, 3, 2, device=device), torch.tensor([3], device=device)
     rows = [graph.posteriors(x, item.to(device), lengths, leaky_hmm=1) for x in (scores, scores.double())]
     assert_near(*rows, 1e-6)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("items", [33, 70])
+def test_a_graph_so_large_that_two_streams_share_the_batch(items):
+    states = 40_000
+    everywhere = dict.fromkeys(range(states), -10.0)
+    arcs = (torch.randint(limit, (3 * states,)) for limit in (states, states, 50))
+    shared = Graph.from_arcs(*arcs, -torch.rand(3 * states), initial=everywhere, final=everywhere).to("cuda")
+    scores = torch.randn(items, 6, 50, device="cuda")
+    lengths, targets = (
+        torch.randint(*limits, device="cuda") for limits in ((1, 7, (items,)), (50, (items, 6)))
+    )
+
+    def results(x):
+        x = x.detach().requires_grad_()
+        rows = [graph.posteriors(x.detach(), shared, lengths, leaky_hmm=leak) for leak in (0.0, 0.1)]
+        return [*rows, *torch.autograd.grad(graph.smbr_loss(x, shared, targets, lengths), x)]
+
+    assert all(was_rescaled(scores, shared, lengths))
+    for actual, expected in zip(results(scores), results(scores.double()), strict=True):
+        assert_near(actual, expected, 1e-5)
+    assert_replays(lambda: results(scores), scores)
 
 
 def test_a_path_that_both_directions_would_lose(device):

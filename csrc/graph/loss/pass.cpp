@@ -25,10 +25,9 @@ void write_losses(Workspace& work, const LossParams& params) {
              1, work.queue());
 }
 
-void scale_signal(const Strided& signal, const ItemFactors& factors, double scale, const Strided& result,
-                  Queue queue) {
-  const Reals from{{signal.data, signal.dtype, true, {}, {1}}};
-  const Reals to{{result.data, result.dtype, true, {}, {1}}};
+template <class T>
+void scale_signal_as(const Strided& signal, const ItemFactors& factors, double scale, T* to, Queue queue) {
+  const auto* from = static_cast<const Wide<T>*>(signal.data);
   const int64_t item_size = signal.sizes[1] * signal.sizes[2];
   // A warp takes a stretch of one item, and loads it all before it stores any.
   constexpr int kEach = 8;
@@ -39,18 +38,25 @@ void scale_signal(const Strided& signal, const ItemFactors& factors, double scal
     const int64_t first = (((index / kWarpLanes) - (item * stretches)) * kStretch) + (index % kWarpLanes);
     const int64_t left = item_size - first;
     const int64_t place = (item * item_size) + first;
-    double values[kEach];
+    Wide<T> values[kEach];
     TORCHEXT_UNROLL
     for (int64_t i = 0; i < kEach; ++i)
-      values[i] = i * kWarpLanes < left ? from(place + (i * kWarpLanes)) : 0.0;
+      values[i] = i * kWarpLanes < left ? from[place + (i * kWarpLanes)] : 0;
     const double factor = factors(static_cast<int32_t>(item));
     TORCHEXT_UNROLL
     for (int64_t i = 0; i < kEach; ++i) {
       if (i * kWarpLanes < left)
-        to.set(place + (i * kWarpLanes), factor == 0 || values[i] == 0 ? 0.0 : factor * scale * values[i]);
+        to[place + (i * kWarpLanes)] =
+            static_cast<Wide<T>>(factor == 0 || values[i] == 0 ? 0.0 : factor * scale * values[i]);
     }
   };
   for_each(write, signal.sizes[0] * stretches * kWarpLanes, queue, kEach);
+}
+
+void scale_signal(const Strided& signal, const ItemFactors& factors, double scale, const Strided& result,
+                  Queue queue) {
+  dispatch_floating(result.dtype,
+                    [&]<class T>() { scale_signal_as(signal, factors, scale, result.at<T>(0), queue); });
 }
 
 }  // namespace torchext::graph

@@ -1,5 +1,6 @@
 // A block takes some tiles of one slice. Blocks are ordered by slice, so that the rows being read fit the L2
 // cache.
+#include "core/fork.cuh"
 #include "graph/rescaled/rows.h"
 #include "graph/tiled/tiles.cuh"
 
@@ -11,17 +12,22 @@ constexpr int kSumThreads = 1024;
 // More arcs in flight would cost the registers of a resident block, which measured slower.
 constexpr int kInFlight = 2;
 
-constexpr int resident_blocks(Mode mode) { return mode == Mode::kPlain ? 4 : 3; }
+constexpr int resident_blocks(Mode mode) {
+  if (mode == Mode::kCosts) return 2;
+  return mode == Mode::kPlain ? 4 : 3;
+}
 
-// For each slice and direction. All slices run at once if their rows fit the L2 cache together, or else one.
-int32_t blocks_for(const Rows& rows) {
+// Whether all slices' rows fit the L2 cache together.
+bool all_fit(const Rows& rows) {
   constexpr int64_t kCachedBytes = int64_t{16} << 20;
+  return 2 * int64_t{rows.slices} * rows.states * rows.lanes * int64_t{sizeof(Quad<Code>)} <= kCachedBytes;
+}
+
+// For each slice and direction, so that this many slices run at once.
+int32_t blocks_for(const Rows& rows, int64_t slices) {
   constexpr int64_t kMostPerLine = 256;
-  const int64_t lines = 2 * int64_t{rows.slices};
   const int64_t resident = int64_t{current_device().multiprocessors} * resident_blocks(rows.mode);
-  const bool fit = lines * rows.states * rows.lanes * int64_t{sizeof(Quad<Code>)} <= kCachedBytes;
-  const int64_t most =
-      fit ? clamped<int64_t>(resident / lines, 1, kMostPerLine) : larger<int64_t>(resident / 2, 1);
+  const int64_t most = clamped<int64_t>(resident / (2 * slices), 1, kMostPerLine);
   const int64_t tiles = rows.tasks / kTileTasks;
   return static_cast<int32_t>(divide_up(tiles, divide_up(tiles, most)));
 }
@@ -54,13 +60,13 @@ struct Summaries {
 
 template <Mode kMode>
 __global__ void __launch_bounds__(kRowThreads, resident_blocks(kMode))
-    row_kernel(const __grid_constant__ Rows rows, int32_t step, Weight* partial_sums) {
+    row_kernel(const __grid_constant__ Rows rows, int32_t first_slice, int32_t step, Weight* partial_sums) {
   __shared__ StagedArcs<kInFlight, kMode == Mode::kLeaky> staged;
   __shared__ SharedSums<kMode == Mode::kCosts> parts;
   __shared__ Summaries<kMode == Mode::kCosts> summaries;
   const int thread = tile_thread();
   const auto direction = static_cast<int>(blockIdx.y);
-  const int32_t first_lane = static_cast<int32_t>(blockIdx.z) * rows.lanes;
+  const int32_t first_lane = (first_slice + static_cast<int32_t>(blockIdx.z)) * rows.lanes;
   const Task* tasks = rows.task_list + (int64_t{direction} * rows.tasks);
   const bool with_sums = rows.has_sums(step);
 
@@ -117,12 +123,13 @@ __global__ void __launch_bounds__(kRowThreads, resident_blocks(kMode))
 
 // Adds the blocks' sums in a fixed order. A block takes one slice and direction.
 __global__ void __launch_bounds__(kSumThreads)
-    sum_kernel(const __grid_constant__ Rows rows, int32_t step, int32_t blocks, const Weight* partial_sums) {
+    sum_kernel(const __grid_constant__ Rows rows, int32_t first_slice, int32_t step, int32_t blocks,
+               const Weight* partial_sums) {
   __shared__ Uninitialized<Weight[kSumThreads]> storage;
   Weight* shared = storage.get();
   const int thread = static_cast<int>(threadIdx.x);
   const int direction = static_cast<int>(blockIdx.x % 2);
-  const auto slice = static_cast<int32_t>(blockIdx.x / 2);
+  const int32_t slice = first_slice + static_cast<int32_t>(blockIdx.x / 2);
   const int width = rows.lanes * kQuad;
   const int32_t item = (slice * width) + (thread % width);
   const int32_t t = rows.frame_of(direction, step);
@@ -144,20 +151,27 @@ __global__ void __launch_bounds__(kSumThreads)
 }  // namespace
 
 void sweep_rows(Workspace& work, const Rows& rows) {
-  const Queue queue = work.queue();
-  const int32_t blocks = blocks_for(rows);
+  // On a large graph, two streams take half of the slices each. One then fills the GPU while the other's
+  // launch ends, and blocks that started early would only be in its way.
+  const bool forks = rows.slices > 1 && !all_fit(rows);
+  const bool overlaps = !forks && launches_may_overlap(sum_kernel);
+  const int32_t blocks = blocks_for(rows, forks ? 2 : rows.slices);
   auto* partial_sums = work.allocate<Weight>(2 * int64_t{blocks} * rows.items);
-  const bool overlaps = launches_may_overlap(sum_kernel);
-  dispatch_mode(rows.mode, [&]<Mode kMode>() {
-    for (int32_t step = 0; step <= rows.frames; ++step) {
-      launch_next(row_kernel<kMode>, dim3(blocks, 2, rows.slices), dim3(rows.lanes, kTileTasks),
-                  overlaps && step > 0, queue, rows, step, partial_sums);
-      if (rows.has_sums(step)) {
-        launch_next(sum_kernel, dim3(2 * rows.slices), dim3(kTileTasks * rows.lanes * kQuad), overlaps, queue,
-                    rows, step, blocks, partial_sums);
-      }
-    }
-  });
+  const auto write = [&](int32_t step, const Range& slices, Queue queue) {
+    dispatch_mode(rows.mode, [&]<Mode kMode>() {
+      launch_next(row_kernel<kMode>, dim3(blocks, 2, slices.size()), dim3(rows.lanes, kTileTasks),
+                  overlaps && step > 0, queue, rows, slices.begin, step, partial_sums);
+    });
+    if (!rows.has_sums(step)) return;
+    launch_next(sum_kernel, dim3(2 * slices.size()), dim3(kTileTasks * rows.lanes * kQuad), overlaps, queue,
+                rows, slices.begin, step, blocks, partial_sums);
+  };
+  const Fork side(work, forks);
+  const int32_t own = forks ? rows.slices / 2 : rows.slices;
+  for (int32_t step = 0; step <= rows.frames; ++step) {
+    write(step, {0, own}, work.queue());
+    if (forks) write(step, {own, rows.slices}, side.queue());
+  }
 }
 
 }  // namespace torchext::graph::rescaled

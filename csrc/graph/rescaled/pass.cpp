@@ -38,7 +38,17 @@ void prepare_graph(const Rows& rows, const Graphs& graphs, const Plan& plan, Que
   for_each(write, larger(rows.arcs, rows.states), queue);
 }
 
+template <class T>
 void prepare_frames(Workspace& work, const Rows& rows, const Frames& frames, Array<const int32_t> pdfs) {
+  // Frames::score in two halves, so that a step can load several scores before it waits for any.
+  const auto load = TORCHEXT_LAMBDA(int32_t item, int32_t t, int32_t pdf) {
+    return in_range(pdf, frames.scores.sizes[2]) ? *frames.scores.at<T>(item, t, pdf) : T{};
+  };
+  const auto scale = TORCHEXT_LAMBDA(T value, int32_t pdf) {
+    return in_range(pdf, frames.scores.sizes[2])
+               ? frames.scale(static_cast<Wide<T>>(value), frames.prior(pdf))
+               : double{kNaN};
+  };
   const int32_t parts = rows.parts();
   const int64_t count = frames.scores.sizes[0] * rows.frames * parts;
   Workspace passing = work.nested();
@@ -49,8 +59,16 @@ void prepare_frames(Workspace& work, const Rows& rows, const Frames& frames, Arr
     const int32_t t = row % rows.frames;
     if (t >= rows.lengths[item]) return;
     double top = -kInfinity;
-    for (auto i = static_cast<int32_t>(index - (int64_t{row} * parts)); i < pdfs.size; i += parts)
-      top = larger_or_nan(top, frames.score(item, t, pdfs.data[i]));
+    constexpr int kLoads = 8;
+    for (int64_t first = index - (int64_t{row} * parts); first < pdfs.size; first += kLoads * parts) {
+      int32_t own[kLoads];
+      T values[kLoads];
+      for (int i = 0; i < kLoads; ++i)
+        own[i] = pdfs.data[smaller<int64_t>(first + (i * parts), pdfs.size - 1)];
+      for (int i = 0; i < kLoads; ++i) values[i] = load(item, t, own[i]);
+      TORCHEXT_UNROLL
+      for (int i = 0; i < kLoads; ++i) top = larger_or_nan(top, scale(values[i], own[i]));
+    }
     maxima[index] = top;
   };
   for_each(find_maximum, count, work.queue());
@@ -78,12 +96,17 @@ void prepare_frames(Workspace& work, const Rows& rows, const Frames& frames, Arr
 
   const auto write_emissions = TORCHEXT_LAMBDA(int64_t index) {
     const auto [t, segment, lane] = rows.cell(index);
-    Quad<Code> codes{};
+    const int32_t pdf = pdfs.data[segment];
+    const Quad<double> shifts = quad_at(rows.shifts + rows.at(0, t, lane * kQuad));
+    T values[kQuad] = {};
     for (int k = 0; k < kQuad; ++k) {
-      const int32_t item = (lane * kQuad) + k;
-      const double shift = rows.shifts[rows.at(0, t, item)];
-      if (!std::isnan(shift))
-        codes.of[k] = encode(kTop * std::exp(frames.score(item, t, pdfs.data[segment]) - shift));
+      if (!std::isnan(shifts.of[k])) values[k] = load((lane * kQuad) + k, t, pdf);
+    }
+    Quad<Code> codes{};
+    TORCHEXT_UNROLL
+    for (int k = 0; k < kQuad; ++k) {
+      if (!std::isnan(shifts.of[k]))
+        codes.of[k] = encode(kTop * std::exp(scale(values[k], pdf) - shifts.of[k]));
     }
     rows.emissions[index] = codes;
   };
@@ -121,7 +144,9 @@ Array<const bool> finish_items(Workspace& work, const Trellis& trellis, int64_t 
   backend::fill_bytes(rows.peaks, 0, by_row * sizeof(Code), work.queue());
 
   prepare_graph(rows, trellis.graphs, plan, work.queue());
-  prepare_frames(passing, rows, trellis.frames, trellis.graphs.segment_pdf);
+  dispatch_floating(trellis.frames.scores.dtype, [&]<class T>() {
+    prepare_frames<T>(passing, rows, trellis.frames, trellis.graphs.segment_pdf);
+  });
   sweep_rows(passing, rows);
   settle(rows, trellis, left, work.queue());
   if (signal.rows.given) add_signal(passing, rows, trellis, plan, left, signal);
