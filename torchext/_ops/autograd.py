@@ -75,7 +75,10 @@ class Derivative:
 
         # torch.func needs this spelling, whose signature PyTorch inspects on every call.
         self._transformable = function(forward=forward, setup_context=save, backward=backward_after_transform)
-        plain = function(forward=forward_and_save, backward=backward)
+        if formula is not None and plan.is_linear:
+            plain = function(**_linear_passes(run, formula, plan))
+        else:
+            plain = function(forward=forward_and_save, backward=backward)
         #: Calls the operator, and records it for a backward pass. `Function.apply` adds only what
         #: torch.func needs, at a third of a small call's cost under PyTorch 2.11.
         self.apply: Callable[..., Any] = super(torch.autograd.Function, plain).apply  # type: ignore[misc]
@@ -109,6 +112,10 @@ class _Plan:
         self.row = [(kind, at) for kind in _SOURCES for at in found[kind]]
         self.pick_parameters = picker([self.row.index(source) for source in sources])
         self.saved = len(found["tensor"]) + len(self.results)
+        #: One tensor gives one, and the formula takes `grad` and then only arguments that are no tensors.
+        self.is_linear = (schema.tensors, schema.lists, schema.returns) == ([0], [], ("Tensor",)) and [
+            kind for kind, _ in sources
+        ] == ["grad"] + ["value"] * (len(sources) - 1)
 
     def _source(self, name: str, results: tuple[str, ...]) -> tuple[str, int]:
         names = self.schema.names
@@ -200,6 +207,22 @@ class _Plan:
         if self.schema.name.endswith("_backward"):
             return "a second derivative of this operator"
         return f"the gradient of {self.schema.names[at]}"
+
+
+def _linear_passes(
+    run: Callable[[tuple[Any, ...]], Any], formula: Callable[..., Any], plan: _Plan
+) -> dict[str, Callable[..., Any]]:
+    """What `plan` would do, without its tests. These are the shortest calls, where Python's share shows."""
+    pick_values, others = plan.pick_values, (None,) * (plan.count - 1)
+
+    def forward(ctx: Any, *given: Any) -> Any:
+        ctx.kept = pick_values(given)
+        return run(given)
+
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return formula(grad, *ctx.kept), *others
+
+    return {"forward": forward, "backward": backward}
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

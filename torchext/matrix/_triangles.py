@@ -56,8 +56,8 @@ def _map_gradient(grad: Tensor, x_shape: torch.Size, source: int, target: int, f
 
 
 @_packed_diagonal_forward.gradient("packed")
-def _packed_diagonal_gradient(grad: Tensor, packed_shape: torch.Size) -> Tensor:
-    return _shaped(_packed_diagonal_backward(grad), packed_shape)
+def _packed_diagonal_gradient(grad: Tensor) -> Tensor:
+    return _packed_diagonal_backward(grad)
 
 
 @_update_packed_diagonal.gradient("packed")
