@@ -6,6 +6,7 @@ docs/install.md lists the environment variables, and docs/internals/contributing
 """
 
 import ctypes
+import hashlib
 import importlib.metadata
 import importlib.util
 import json
@@ -220,8 +221,16 @@ def ninja_file(toolkit: Toolkit | None) -> str:
     return "\n".join(lines) + "\n"
 
 
+def source_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted([*ROOT.glob("torchext/**/*.py"), *ROOT.glob("csrc/**/*.cpp")]):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
 def build_record(toolkit: Toolkit | None) -> str:
     record: dict[str, object] = {"torch": importlib.metadata.version("torch"), "cuda": None}
+    record["source"] = source_digest()
     if toolkit:
         record |= {"cuda": toolkit.version, "architectures": toolkit.architectures}
     return json.dumps(record)

@@ -31,6 +31,16 @@ def test_building_names_an_old_pytorch(setup_py, monkeypatch):
         setup_py.ninja_file(None)
 
 
+def test_the_record_of_a_build_changes_with_its_source(setup_py, tmp_path):
+    setup_py.ROOT = tmp_path / "checkout"
+    records = {setup_py.build_record(None)}
+    for name in ("torchext/matrix/_new.py", "csrc/matrix/new/op.cpp"):
+        (setup_py.ROOT / name).parent.mkdir(parents=True)
+        (setup_py.ROOT / name).write_text("new")
+        records.add(setup_py.build_record(None))
+    assert len(records) == 3 and setup_py.build_record(None) in records
+
+
 @pytest.fixture
 def toolkit(setup_py, monkeypatch, tmp_path):
     """What setup.py makes of a list of architectures, with an nvcc that only describes itself."""

@@ -45,13 +45,39 @@ def test_a_meta_tensor_among_real_ones_is_refused():
     assert torchext.attention.beam_step(logits.to("meta"), scores, 3)[0].shape == (1, 3)
 
 
-def test_a_build_without_cuda(device, tmp_path):
+def copy_package(tmp_path, source="0"):
+    """Without its CUDA library. A Python that starts in `tmp_path` imports the copy."""
     ignore = shutil.ignore_patterns("_native", "corpus")
     shutil.copytree(Path(torchext.__file__).parent, tmp_path / "torchext", ignore=ignore)
     built = tmp_path / "torchext" / "_native"
     built.mkdir(parents=True)
     shutil.copy(_library._FOLDER / "cpu.so", built)
-    (built / "build.json").write_text(json.dumps({"torch": "2.10", "cuda": None}))
+    (built / "build.json").write_text(json.dumps({"torch": "2.10", "cuda": None, "source": source}))
+
+
+def test_an_upgrade_does_not_run_what_was_compiled_for_the_build_before(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    program = (
+        "import torch, torchext\n"
+        "packed = torch.ones(3, requires_grad=True)\n"
+        "function = torch.compile(lambda x: torch.ops.torchext.update_packed_diagonal(x, 2.0, 0.0))\n"
+        "print(torch.autograd.grad(function(packed), packed, torch.ones(3))[0].tolist())"
+    )
+    for source, scale, expected in [
+        ("old", "-scale", "[-2.0, 1.0, -2.0]"),
+        ("new", "scale", "[2.0, 1.0, 2.0]"),
+    ]:
+        copy_package(tmp_path / source, source)
+        formulas = tmp_path / source / "torchext" / "matrix" / "_triangles.py"
+        formulas.write_text(formulas.read_text().replace("(grad, scale, 0.0)", f"(grad, {scale}, 0.0)"))
+        result = subprocess.run(
+            [sys.executable, "-c", program], cwd=tmp_path / source, capture_output=True, text=True
+        )
+        assert result.stdout.strip() == expected, result.stderr
+
+
+def test_a_build_without_cuda(device, tmp_path):
+    copy_package(tmp_path)
     program = (
         "import sys, torchext, torchext.cli\n"
         "torchext.cli.main(['info'])\n"

@@ -14,7 +14,7 @@ from torch.compiler import is_compiling, is_exporting
 
 from torchext._ops.autograd import Derivative
 from torchext._ops.errors import native_error
-from torchext._ops.library import CUDA_PROBLEM, LIBRARY
+from torchext._ops.library import BUILD, CUDA_PROBLEM, LIBRARY
 from torchext._ops.schema import Schema
 
 Result = TypeVar("Result", covariant=True)
@@ -85,12 +85,21 @@ def _tensors_in(value: object) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
+def _mark_compiled_code() -> None:
+    """torch.compile keeps graphs on disk, with the private operators and formulas of the build that traced
+    them. The tag is set while tracing, since newer versions of PyTorch have one for each thread.
+    """
+    if BUILD["source"] not in torch.compiler.config.cache_key_tag:
+        torch.compiler.config.cache_key_tag += f" torchext {BUILD['source']}"
+
+
 def _register_fake(schema: Schema, fake: Callable[..., Any], *names: str) -> None:
     wanted = tuple(inspect.signature(fake).parameters)
     if unknown := set(wanted) - set(schema.names):
         raise TypeError(f"{schema.name}: expected a fake kernel of {schema.names}, got {sorted(unknown)}")
 
     def abstract(*args: Any) -> Any:
+        _mark_compiled_code()
         named = dict(zip(schema.names, args, strict=True))
         given = [(name, found) for name, value in named.items() for found in _tensors_in(value)]
         # One meta tensor among real ones is enough to get here, and real results would be uninitialised.
