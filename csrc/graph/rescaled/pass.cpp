@@ -59,11 +59,11 @@ void prepare_frames(Workspace& work, const Rows& rows, const Frames& frames, Arr
     const int32_t t = row % rows.frames;
     if (t >= rows.lengths[item]) return;
     double top = -kInfinity;
-    constexpr int kLoads = 8;
+    constexpr int64_t kLoads = 8;
     for (int64_t first = index - (int64_t{row} * parts); first < pdfs.size; first += kLoads * parts) {
       int32_t own[kLoads];
       T values[kLoads];
-      for (int i = 0; i < kLoads; ++i)
+      for (int64_t i = 0; i < kLoads; ++i)
         own[i] = pdfs.data[smaller<int64_t>(first + (i * parts), pdfs.size - 1)];
       for (int i = 0; i < kLoads; ++i) values[i] = load(item, t, own[i]);
       TORCHEXT_UNROLL

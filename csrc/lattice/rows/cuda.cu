@@ -91,7 +91,11 @@ __device__ __forceinline__ void stream_out(const Window<T>& window, T* out, [[ma
   __syncwarp();
   parts.for_singles([&](int i) { out[i] = window.first[i]; });
 #pragma unroll 8
-  for (int i = copied + lane_index(); i < parts.packets; i += kWarpSize) __stcs(to + i, from[i]);
+  for (int i = copied + lane_index(); i < parts.packets; i += kWarpSize) {
+    const uint4 bits = from[i];
+    asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to + i), "r"(bits.x), "r"(bits.y),
+                 "r"(bits.z), "r"(bits.w));
+  }
 #if __CUDA_ARCH__ >= 900
   if (copied > 0 && lane_index() == 0) {
     asm volatile(
