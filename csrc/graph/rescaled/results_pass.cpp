@@ -28,6 +28,19 @@ TORCHEXT_DEVICE Quad<Weight> sum_terms(const Rows& rows, int32_t t, int32_t lane
     leak_after.of[k] = rows.leak * rows.sums[rows.at(kBackward, t + 1, (lane * kQuad) + k)].score;
   }
 
+  // A batch's states are read with the values of the one before. The last term fills a batch, at no weight.
+  struct alignas(8) Ends {
+    uint32_t state, second;
+  } next[kInFlight];
+  const auto term_at = [&](int32_t index) { return smaller(index, terms.end - 1); };
+  const auto read_next = [&](int32_t first) {
+    for (int i = 0; i < kInFlight; ++i) {
+      const Arc& term = rows.terms[term_at(first + i)];
+      next[i] = {kArcs ? term.state : term.second, term.second};
+    }
+  };
+  read_next(terms.begin);
+
   Quad<Weight> sums{};
   for (int32_t first = terms.begin; first < terms.end; first += kInFlight) {
     Arc arc[kInFlight];
@@ -35,16 +48,13 @@ TORCHEXT_DEVICE Quad<Weight> sum_terms(const Rows& rows, int32_t t, int32_t lane
     Quad<Code> from[kInFlight];
     Quad<Code> to[kInFlight];
     for (int i = 0; i < kInFlight; ++i) {
-      const bool exists = first + i < terms.end;
-      if (exists) arc[i] = rows.terms[first + i];
-      if (exists && !kArcs) arc[i] = {arc[i].second, arc[i].second, 1.0};
-      initial[i] = exists && kLeaky && kArcs ? rows.arc_leaks[(2 * int64_t{rows.arcs}) + first + i] : 0.0;
-    }
-    issue_loads();
-    for (int i = 0; i < kInFlight; ++i) {
+      arc[i] = {next[i].state, next[i].second, first + i < terms.end ? 1.0 : 0.0};
       from[i] = rows.codes[before + arc[i].state];
       to[i] = rows.codes[after + arc[i].second];
+      if (kArcs && first + i < terms.end) arc[i].weight = rows.terms[first + i].weight;
+      initial[i] = kLeaky && kArcs ? rows.arc_leaks[(2 * int64_t{rows.arcs}) + term_at(first + i)] : 0.0;
     }
+    read_next(first + kInFlight);
     issue_loads();
     for (int i = 0; i < kInFlight; ++i) {
       for (int k = 0; k < kQuad; ++k) {
