@@ -223,8 +223,9 @@ def ninja_file(toolkit: Toolkit | None) -> str:
 
 def source_digest() -> str:
     digest = hashlib.sha256()
-    for path in sorted([*ROOT.glob("torchext/**/*.py"), *ROOT.glob("csrc/**/*.cpp")]):
-        digest.update(path.read_bytes())
+    for pattern in ("torchext/**/*.py", "csrc/**/*.*"):
+        for path in sorted(ROOT.glob(pattern)):
+            digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 

@@ -34,11 +34,11 @@ def test_building_names_an_old_pytorch(setup_py, monkeypatch):
 def test_the_record_of_a_build_changes_with_its_source(setup_py, tmp_path):
     setup_py.ROOT = tmp_path / "checkout"
     records = {setup_py.build_record(None)}
-    for name in ("torchext/matrix/_new.py", "csrc/matrix/new/op.cpp"):
+    for name in ("torchext/matrix/_new.py", "csrc/matrix/new/op.cpp", "csrc/core/new.h"):
         (setup_py.ROOT / name).parent.mkdir(parents=True)
         (setup_py.ROOT / name).write_text("new")
         records.add(setup_py.build_record(None))
-    assert len(records) == 3 and setup_py.build_record(None) in records
+    assert len(records) == 4 and setup_py.build_record(None) in records
 
 
 @pytest.fixture

@@ -14,12 +14,14 @@ constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xffffffffU;
 constexpr int64_t kMostBlocks = std::numeric_limits<int32_t>::max();
 
-// For __launch_bounds__: so many blocks, or as many as Turing's multiprocessors have threads for.
-constexpr int resident_at_most(int blocks, [[maybe_unused]] int threads) {
+// For __launch_bounds__: so many blocks, or as many as this GPU's multiprocessors have threads for.
+constexpr int resident_at_most(int blocks, int threads) {
 #if __CUDA_ARCH__ == 750
   return smaller(blocks, 1024 / threads);
+#elif __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ / 100 == 10
+  return smaller(blocks, 2048 / threads);
 #else
-  return blocks;
+  return smaller(blocks, 1536 / threads);
 #endif
 }
 

@@ -44,7 +44,7 @@ def test_gradients_that_run_side_by_side_keep_to_the_stream(dtype):
     )
     assert_matches("weighted_sum", tensors, **keywords)
     incoming = results_of(attention.weighted_sum, tensors, keywords)[1]
-    assert_replays(lambda: results_of(attention.weighted_sum, tensors, keywords, incoming)[0], incoming)
+    assert_replays(lambda: results_of(attention.weighted_sum, tensors, keywords, incoming)[0], incoming[0])
 
 
 def test_a_bad_index_spoils_only_its_own_weighted_sum():

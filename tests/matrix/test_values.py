@@ -350,7 +350,15 @@ def test_a_total_and_rates_may_be_tensors(check, device):
 def test_an_idle_unit_gets_the_largest_factor(device):
     bias, activity = torch.tensor([[6.0, 6, 6], [0, 5, 10]], device=device)
     assert_near(matrix.rescale_bias(bias, activity, 0.5, 1.5, 10), [4, 6, 9], 1e-7)
-    assert_near(matrix.rescale_bias(bias, activity * 1e-31, 1e-20, 1.5, 1e-30), [4, 9, 9], 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("target", "total"), [(2.0**-33, 2.0**-100), (2.0**-7, 2.0**-123), (2.0**-30, 2.0**150)]
+)
+def test_a_bias_is_rescaled_whatever_the_size_of_the_total(device, target, total):
+    factors = torch.tensor([0.5, 1, 1.5], dtype=torch.float64)
+    activity = (factors * target * total).to(device, torch.float32)
+    assert_near(matrix.rescale_bias(torch.ones_like(activity), activity, target, 4, total), factors, 1e-7)
 
 
 @pytest.mark.cuda

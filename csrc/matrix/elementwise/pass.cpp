@@ -50,18 +50,22 @@ struct BiasFactor {
 // With the rule's constants worked out on the host, an element costs one division.
 template <class Real>
 struct BiasScale {
-  Real limit;  // of the activity
-  Real unit;   // the activity that keeps the bias
+  Real shift;  // a power of two that brings the total near 1, so that the next two stay in range
+  Real limit;
+  Real unit;  // the shifted activity that keeps the bias
   Real slope;
   Real least;
   Real most;
 
-  explicit BiasScale(const BiasRule& rule)
-      : limit(static_cast<Real>(1.01 * rule.total)),
-        unit(larger(static_cast<Real>(rule.target * rule.total), std::numeric_limits<Real>::min())),
-        slope(1 / unit),
-        least(1 / static_cast<Real>(rule.max_factor)),
-        most(static_cast<Real>(rule.max_factor)) {}
+  explicit BiasScale(const BiasRule& rule) {
+    constexpr int kMostExponent = std::numeric_limits<Real>::max_exponent - 2;
+    shift = std::ldexp(Real{1}, clamped(-std::ilogb(rule.total), -kMostExponent, kMostExponent));
+    limit = static_cast<Real>(1.01 * (rule.total * shift));
+    unit = static_cast<Real>(rule.target * (rule.total * shift));
+    slope = 1 / static_cast<Real>(rule.target * rule.total);
+    most = static_cast<Real>(rule.max_factor);
+    least = 1 / most;
+  }
 };
 
 struct BiasScales : BiasScale<float>, BiasScale<double> {
@@ -71,10 +75,11 @@ struct BiasScales : BiasScale<float>, BiasScale<double> {
 template <class Real>
 TORCHEXT_DEVICE BiasFactor<Real> bias_factor(const BiasScales& scales, Real activity, Place place) {
   const BiasScale<Real>& scale = scales;
-  const bool bad = !(activity >= 0 && activity < scale.limit);
+  const Real shifted = activity * scale.shift;
+  const bool bad = !(activity >= 0 && shifted < scale.limit);
   if (bad && place.inside)
     place.faults.report(1, place.number, 0, __builtin_bit_cast(int64_t, double{activity}));
-  const Real free = activity / scale.unit;
+  const Real free = shifted / scale.unit;
   const Real held = clamped(free, scale.least, scale.most);
   return {held + nan_if<Real>(bad), (held == free ? scale.slope : 0) + nan_if<Real>(bad)};
 }
