@@ -131,10 +131,13 @@ void group_by(Workspace& work, const Indices& keys, Array<int32_t> ends, Array<i
   Workspace passing = work.nested();
   const Array<uint32_t> groups = passing.scratch<uint32_t>(members.size);
   const Array<uint32_t> sorted = passing.scratch<uint32_t>(members.size);
-  for_each(
-      TORCHEXT_LAMBDA(int64_t i) { groups.data[i] = static_cast<uint32_t>(group_of(keys(i), ends.size)); },
-      members.size, queue);
-  sort_into<uint32_t>(work, groups, bits_for(int64_t{ends.size} + 1), {}, {sorted, members});
+  const Array<int32_t> positions = passing.scratch<int32_t>(members.size);
+  const auto list = TORCHEXT_LAMBDA(int32_t i) {
+    groups.data[i] = static_cast<uint32_t>(group_of(keys(i), ends.size));
+    positions.data[i] = i;
+  };
+  for_each(list, members.size, queue);
+  sort_into<uint32_t>(work, groups, bits_for(int64_t{ends.size} + 1), positions, {sorted, members});
   const auto find_end = TORCHEXT_LAMBDA(int64_t group) {
     int32_t low = 0;
     for (int32_t high = sorted.size; low < high;) {

@@ -1,6 +1,5 @@
 // The weight's gradient sums the entries in order of their pdf. A few pdfs own most of them, so that list is
-// cut into equal windows, whatever the pdfs. The bias is one more slice of columns, whose hidden values
-// are 1.
+// cut into equal windows, whatever the pdfs. The bias is one more slice of columns.
 #pragma once
 
 #include "lattice/projection/packets.cuh"
@@ -13,14 +12,13 @@ constexpr int kLanes = 16;
 
 template <class Real>
 struct alignas(16) Term {
-  int64_t offset;  // of its hidden row
+  const uint4* hidden;  // its row, or zeros if it does not count: 0 times a NaN there would spread
   Real value;
   int32_t completes;  // the pdf whose last entry it is, or -1
 };
 
 template <class T>
 struct PdfSums {
-  const T* hidden;
   int packets;
   const Term<Wide<T>>* terms;
   uint32_t windows;
@@ -58,35 +56,50 @@ __global__ void __launch_bounds__(kThreads, 3) by_pdf_kernel(const __grid_consta
   const int first_packet = of_weight ? slice * kLanes : 0;
   const int stretch = thread / kLanes;
   const int lane = thread % kLanes;
-  const bool reads = of_weight && first_packet + lane < p.packets;
-  const T* column = p.hidden + (int64_t{first_packet + lane} * kSize);
-  const uint4 unread = Unpacked<T>{{of_weight ? Real{0} : Real{1}}}.packed();
   Unpacked<T> sum{};
   int32_t head_pdf = -1;
-#pragma unroll 1
-  for (int next = stretch * kStretch; next < (stretch + 1) * kStretch; next += kInFlight) {
-    uint4 hidden[kInFlight];
-    Real values[kInFlight];
-    int32_t completes[kInFlight];
-#pragma unroll
-    for (int j = 0; j < kInFlight; ++j) {
-      const Term<Real> term = terms[next + j];
-      values[j] = term.value;
-      completes[j] = term.completes;
-      hidden[j] =
-          load_if(reads && term.value != 0, reinterpret_cast<const uint4*>(column + term.offset), unread);
+  const auto complete = [&](int32_t pdf) {
+    if (pdf < 0) return;
+    if (head_pdf < 0) {
+      head_pdf = pdf;
+      heads[stretch][lane] = sum;
+    } else {
+      result.set(pdf, int64_t{first_packet + lane} * kSize, sum);
     }
+    sum = {};
+  };
+  const Term<Real>* own = terms + (stretch * kStretch);
+  if (of_weight) {
+    // Lanes beyond the width repeat the last packet, and their sums are dropped.
+    const auto packet = static_cast<uint32_t>(smaller(first_packet + lane, p.packets - 1));
+#pragma unroll 1
+    for (int next = 0; next < kStretch; next += kInFlight) {
+      uint4 hidden[kInFlight];
+      Real values[kInFlight];
+      int32_t all = -1;
 #pragma unroll
-    for (int j = 0; j < kInFlight; ++j) {
-      sum.add(values[j], hidden[j]);
-      if (completes[j] < 0) continue;
-      if (head_pdf < 0) {
-        head_pdf = completes[j];
-        heads[stretch][lane] = sum;
-      } else {
-        result.set(completes[j], int64_t{first_packet + lane} * kSize, sum);
+      for (int j = 0; j < kInFlight; ++j) {
+        const Term<Real> term = own[next + j];
+        values[j] = term.value;
+        all &= term.completes;
+        hidden[j] = __ldg(term.hidden + packet);
       }
-      sum = {};
+      if (__all_sync(kAllLanes, all < 0)) {
+#pragma unroll
+        for (int j = 0; j < kInFlight; ++j) sum.add(values[j], hidden[j]);
+      } else {
+#pragma unroll
+        for (int j = 0; j < kInFlight; ++j) {
+          sum.add(values[j], hidden[j]);
+          complete(own[next + j].completes);
+        }
+      }
+    }
+  } else {
+#pragma unroll 4
+    for (int next = 0; next < kStretch; ++next) {
+      sum.values[0] += own[next].value;
+      complete(own[next].completes);
     }
   }
   tails[stretch][lane] = sum;
@@ -145,17 +158,20 @@ void finish_pdfs(const PdfSums<T>& p, const Lists& lists, Queue queue) {
 
 template <class T>
 void list_terms(const Layer& layer, const Entries& entries, const Grouping& groups, const Wide<T>* grad,
-                Array<Term<Wide<T>>> terms, Queue queue) {
+                Array<uint4> zeros, Array<Term<Wide<T>>> terms, Queue queue) {
   for_each(
       TORCHEXT_LAMBDA(int32_t place) {
+        zeros.set(place, {});
         const int32_t entry = groups.members.get(place, -1);
         const int32_t row = entries.rows[entry];
         const int32_t pdf = entries.pdfs.get(entry, -1);
-        const bool counts = layer.has(row, pdf);
-        terms.set(place, {counts ? layer.hidden_offset(row) : 0, counts ? grad[entry] : 0,
-                          groups.lists.ends[pdf] == place + 1 ? pdf : -1});
+        const Wide<T> value = layer.has(row, pdf) ? grad[entry] : 0;
+        const auto* hidden = static_cast<const T*>(layer.hidden.data);
+        terms.set(place, {value == 0 ? zeros.data
+                                     : reinterpret_cast<const uint4*>(hidden + layer.hidden_offset(row)),
+                          value, groups.lists.ends[pdf] == place + 1 ? pdf : -1});
       },
-      terms.size, queue);
+      larger(terms.size, zeros.size), queue);
 }
 
 }  // namespace torchext::lattice::projection

@@ -28,6 +28,7 @@ void find_gradients(Workspace& work, const Layer& given, const Entries& entries,
 
   const int64_t windows = divide_up(entries.pdfs.size, kWindow);
   const auto terms = work.scratch<Term<Wide<T>>>(windows * kWindow);
+  const Array<uint4> zeros = work.scratch<uint4>(packets_of<T>(layer));
   const Array<int32_t> ends = work.scratch<int32_t>(layer.pdfs());
   const Array<int32_t> members = work.scratch<int32_t>(entries.pdfs.size);
   const Grouping groups{{ends, members.size}, members};
@@ -36,8 +37,7 @@ void find_gradients(Workspace& work, const Layer& given, const Entries& entries,
   const int slices = weight_slices + (gradients.bias.given ? 1 : 0);
   const int64_t parts = windows * slices * kLanes;
   auto* heads = work.allocate<Unpacked<T>>(2 * parts);
-  const PdfSums<T> sums{static_cast<const T*>(layer.hidden.data),
-                        packets_of<T>(layer),
+  const PdfSums<T> sums{packets_of<T>(layer),
                         terms.data,
                         static_cast<uint32_t>(windows),
                         weight_slices,
@@ -50,7 +50,7 @@ void find_gradients(Workspace& work, const Layer& given, const Entries& entries,
   Fork side(work);
   sum_by_row<T>(layer, entries, grad, gradients.hidden, work.queue());
   group_by(side, indices_of(entries.pdfs), ends, members);
-  list_terms<T>(layer, entries, groups, grad, terms, side.queue());
+  list_terms<T>(layer, entries, groups, grad, zeros, terms, side.queue());
   launch(by_pdf_kernel<T>, {all_blocks(windows * slices), kThreads}, side.queue(), sums);
   finish_pdfs(sums, groups.lists, side.queue());
 }
