@@ -1,5 +1,7 @@
 #include "core/binding.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -73,6 +75,17 @@ AtenTensorHandle new_tensor(std::span<const int64_t> shape, DType dtype, int32_t
                       known_type(dtype).name + " tensor of shape " + sizes_text(shape));
   }
   return handle;
+}
+
+// malloc maps so large a result afresh, and touching its pages of 4 KB first takes longer than most operators
+// do. A kernel without huge pages declines, which changes nothing.
+void ask_for_huge_pages(const Tensor& result) {
+  constexpr size_t kHugePage = size_t{2} << 20U;
+  size_t bytes = result.numel() * result.element_size();
+  if (bytes < 16 * kHugePage) return;
+  void* data = result.data_ptr();
+  std::align(kHugePage, kHugePage, data, bytes);
+  madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
 }  // namespace
@@ -209,7 +222,9 @@ Indices Call::indices(const OptionalTensor& tensor, const char* name, int64_t ra
 }
 
 Tensor Call::empty(std::span<const int64_t> shape, DType dtype) const {
-  return Tensor(new_tensor(shape, dtype, device_));
+  Tensor result(new_tensor(shape, dtype, device_));
+  if (device_ < 0) ask_for_huge_pages(result);
+  return result;
 }
 
 void Call::fill_bytes(const Tensor& tensor, int byte) const {
