@@ -1,6 +1,8 @@
-// The diagonal of a product whose operands do not both lie along k. A step holds a small square of each,
-// which it reads along whichever dimension is dense: the transposition happens in registers.
+// The diagonal of a product whose operands do not both lie along k. A GPU's thread holds a small square of
+// each, which it reads along whichever dimension is dense: the transposition happens in registers.
 #pragma once
+
+#include <algorithm>
 
 #include "matrix/reductions/reductions.h"
 #include "parallel/partial_sums.h"
@@ -109,19 +111,35 @@ inline void sum_squares(const DiagMatmul& op, Workspace& work) {
 }
 #else
 inline void sum_squares(const DiagMatmul& op, Workspace& work) {
-  constexpr int64_t kPart = 128;  // columns: the cache lines that they touch last until the next rows
-  const int64_t parts = divide_up(op.a.sizes[2], kPart);
+  // A tile is walked in strips so narrow that the cache lines which they cross last until the next rows.
+  constexpr int64_t kSide = 128;
+  constexpr int64_t kStrip = 8;
+  const int64_t parts = divide_up(op.a.sizes[2], kSide);
   const int64_t count = op.a.sizes[0] * op.a.sizes[1];
-  const Cells cells(parts, op.a.sizes[0], divide_up(op.a.sizes[1], kRun));
+  const Cells tiles(op.a.sizes[0], divide_up(op.a.sizes[1], kSide), parts);
   dispatch_floating(op.a.dtype, [&]<class T>() {
     auto* partials = work.allocate<Wide<T>>(parts * count);
-    parallel_for(cells.count, kStepGrain / kPart, [&](int64_t begin, int64_t end) {
-      for (int64_t index = begin; index < end; ++index) {
-        const auto [part, i, square] = cells[index];
-        Wide<T> sums[kRun] = {};
-        op.add<T>(i, square * kRun, part * kPart, smaller((part + 1) * kPart, op.a.sizes[2]), kRun, sums);
-        op.store(partials, part, i, square * kRun, sums);
-      }
+    const auto add_tile = [&](Cell tile) {
+      const int64_t first = tile.j * kSide;
+      const int64_t rows = smaller(kSide, op.a.sizes[1] - first);
+      const int64_t end = smaller((tile.k + 1) * kSide, op.a.sizes[2]);
+      Wide<T> sums[kSide] = {};
+      const auto add_strip = [&](int64_t column, int64_t width) {
+        for (int64_t r = 0; r < rows; ++r) {
+          const T* a = op.a.at<T>(tile.i, first + r, column);
+          const T* b = op.b.at<T>(tile.i, first + r, column);
+          for (int64_t c = 0; c < width; ++c)
+            sums[r] += Wide<T>(a[c * op.a.strides[2]]) * Wide<T>(b[c * op.b.strides[2]]);
+        }
+      };
+      int64_t column = tile.k * kSide;
+      for (; column + kStrip <= end; column += kStrip) add_strip(column, kStrip);
+      if (column < end) add_strip(column, end - column);
+      std::copy_n(sums, rows, partials + (tile.k * count) + (tile.i * op.a.sizes[1]) + first);
+    };
+    const int64_t area = smaller(kSide, op.a.sizes[1]) * smaller(kSide, op.a.sizes[2]);
+    parallel_for(tiles.count, kSide * kSide / larger<int64_t>(area, 1), [&](int64_t begin, int64_t end) {
+      for (int64_t index = begin; index < end; ++index) add_tile(tiles[index]);
     });
     add_partial_sums(partials, parts, count, op.out, work.queue());
   });
