@@ -37,10 +37,16 @@ class CpuRow {
 
   const Real* keep(const Reals& view) { return gather(view, id_.offset(view), view.strides[2]); }
   const Real* read(const Reals& view) { return keep(view); }
+  // Every row names its operands in the same order, so whole rows share one conversion.
   const Real* columns(const Reals& view, Real fallback) {
-    if (view.given) return gather(view, 0, view.strides[0]);
-    Real* line = operands_.at(used_++).room(count_);
-    std::fill_n(line, count_, fallback);
+    const Real*& whole = whole_columns_.at(used_);
+    const bool is_whole = extent_.mask == nullptr && count_ == row_width(out_);
+    if (is_whole && whole != nullptr) {
+      ++used_;
+      return whole;
+    }
+    const Real* line = view.given ? gather(view, 0, view.strides[0]) : filled(fallback);
+    whole = is_whole ? line : nullptr;
     return line;
   }
   template <class... Lines>
@@ -78,6 +84,12 @@ class CpuRow {
  private:
   static constexpr int kMostOperands = 4;
 
+  const Real* filled(Real value) {
+    Real* line = operands_.at(used_++).room(count_);
+    std::fill_n(line, count_, value);
+    return line;
+  }
+
   const Real* gather(const Reals& view, int64_t offset, int64_t stride) {
     Line<Real>& line = operands_.at(used_++);
     const Real* all = line.read(view, offset, stride, extent_.length);
@@ -94,6 +106,7 @@ class CpuRow {
   int used_ = 0;
   std::vector<int64_t> valid_;
   std::array<Line<Real>, kMostOperands> operands_;
+  std::array<const Real*, kMostOperands> whole_columns_{};
   Line<Real> dense_;
   Line<Real> result_;
 };
