@@ -100,7 +100,8 @@ def test_matmul_diag_blocks(check):
 
 @pytest.mark.parametrize("name", ["diag_matmul", "trace_matmul"])
 def test_diagonal_products(check, name):
-    for leading, rows, depth in [((), 1, 1), ((), 3, 0), ((), 68, 132), ((2, 3), 5, 7), ((), 2, 66_000)]:
+    sizes = [((), 1, 1), ((), 3, 0), ((), 68, 132), ((2,), 131, 140), ((2, 3), 5, 7), ((), 2, 66_000)]
+    for leading, rows, depth in sizes:
         a, b = randn(*leading, rows, depth), randn(*leading, depth, rows)
         check(name, a, b)
         check(name, a, b.mT.contiguous().mT)
