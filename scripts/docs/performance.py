@@ -47,7 +47,7 @@ _HEADINGS = _EXTRAS | {
     "forward_2_us": "Forward, two threads",
     "both_2_us": "With the gradient",
 }
-_HIDDEN = {"name", "commit", "kernels_us", "target_us", "floors", "products"}
+_HIDDEN = {"name", "kernels_us", "target_us", "floors", "products"}
 _UNITS = {"_mb": " MB", "_gcups": " GCUPS", "_bytes": " bytes", "_percent": "%"}
 _STEPS = {
     "align units": "align_units|Memset",
@@ -149,8 +149,7 @@ def _tables(run: Run) -> str:
         elif keys:
             groups[_plain, keys[0]].append(row)
     record = run.record
-    commits = dict.fromkeys(row.get("commit", record["commit"]) for row in run.rows)
-    source = f"{run.hardware}, PyTorch {record['torch']}, at {' and '.join(f'`{x}`' for x in commits)}:"
+    source = f"{run.hardware}, PyTorch {record['torch']}, at `{record['commit']}`:"
     return "\n\n".join([source, *(make(rows) for (make, _), rows in groups.items()), *_steps(run)])
 
 
@@ -160,7 +159,7 @@ def _losses(runs: list[Run]) -> str:
     ahead = sum(found.speedup > 1.05 for _, _, found in pairs)
     count = (
         f"Of {len(pairs)} comparisons, torchext is more than 5% faster in {ahead}, within 5% in "
-        f"{len(pairs) - ahead - len(lost)}, and more than 5% slower in {len(lost)}"
+        f"{len(pairs) - ahead - len(lost)}, and more than 5% slower in {len(lost) or 'none'}"
     )
     if not lost:
         return f"{count}."
